@@ -22,13 +22,12 @@ mod values;
 
 use std::ffi::OsString;
 
+use error::{Error, Timeout, failure, without_gil};
+use model::Model;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict};
 use schwann::hub::Purpose;
-
-use error::{Error, Timeout, failure, without_gil};
-use model::Model;
 
 /// Compiles an ONNX file or its bytes, a StableHLO file, a checkpoint folder or a hub id
 /// (`org/name[@revision][:path/in/repo]`), or opens an artifact.

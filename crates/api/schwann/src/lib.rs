@@ -55,12 +55,10 @@ mod value;
 use std::path::Path;
 
 use bytes::Bytes;
-use error::Cause;
-use source::Source;
-
 pub use cache::lookup::CacheInfo;
 pub use custom::{Call, Operator, OperatorError};
 pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
+use error::Cause;
 pub use error::{Error, ErrorKind};
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;
@@ -69,6 +67,7 @@ pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};
 pub use profile::recorder::{Profile, Profiler, RunProfile, StepProfile, Temporary};
 pub use running::Pending;
 pub use schwann_ir::{DType, Element};
+use source::Source;
 pub use tasks::{Input, Prediction, PredictionKind, PredictionStream, Task};
 pub use tensor::Tensor;
 pub use value::{Outputs, Value};

@@ -11,9 +11,8 @@ use schwann_compiler::{
 use schwann_cpu::{Isa, Target};
 use schwann_ir::{Datum, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_os::{Watch, write_atomically};
-use schwann_runtime::RunError;
 use schwann_runtime::counters::Charge;
-use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, RunError, Store};
 
 use crate::defaults::Defaults;
 use crate::error::Cause;

@@ -2,9 +2,8 @@
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use schwann::{OptionGroup, OptionSpec};
-
 use schwann::data::{DocumentReader, Encoding, Format, ReadOptions};
+use schwann::{OptionGroup, OptionSpec};
 
 use crate::flags::{Flags, Selection};
 use crate::terminal;

@@ -20,9 +20,6 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::net::TcpListener;
-use tokio::runtime::{Builder, Runtime};
-
 use budget::Budgets;
 use catalog::Catalog;
 pub use catalog::{Engine, NamedModel};
@@ -31,6 +28,8 @@ use http::{MAX_CONNECTIONS, Signals};
 pub use http::{Sites, export};
 pub use in_process::InProcess;
 use metrics::Metrics;
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Runtime};
 
 /// The server's access rules, size limits and timeouts.
 pub struct Settings {

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 pub(crate) use schwann_runtime::kernel::{Pointers, Strides};
+use smallvec::SmallVec;
 
 use crate::{Layout, MAX_OPERANDS};
 

@@ -7,13 +7,13 @@ use std::iter::zip;
 
 use schwann_ir::EvalError;
 use schwann_ir::ops::Reduction;
+use schwann_runtime::topology::l2_cache_bytes;
 
 use crate::epilogue::{Epilogue, EpilogueSplits, PostOp, apply_post_op};
 use crate::reduce::{combine, specialize};
 use crate::simd::{Isa, Simd, Vector, dispatch, prefetch_l1};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, FusedExpression, Job, Kernel, Layout, Split, Work};
-use schwann_runtime::topology::l2_cache_bytes;
 
 const OUTPUT: usize = 0;
 const INPUT: usize = 1;

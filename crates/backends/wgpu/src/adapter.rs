@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Weak};
 
-use crate::backend::Capabilities;
 use parking_lot::Mutex;
 use schwann_runtime::Device;
 use serde::Serialize;
 use wgpu::{CooperativeMatrixProperties, CooperativeScalarType, DeviceType, Features};
 
+use crate::backend::Capabilities;
 use crate::device::{Gpu, Handle};
 
 /// A GPU, as one driver offers it.

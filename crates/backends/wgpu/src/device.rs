@@ -5,15 +5,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once, OnceLock, mpsc};
 use std::time::Duration;
 
-use schwann_runtime::RunError;
-
-use crate::backend::Capabilities;
 use bytes::Bytes;
 use schwann_compiler::Backend;
 use schwann_plan::Segment;
-use schwann_runtime::{Allocation, Cancellation, Device, DeviceSegment};
+use schwann_runtime::{Allocation, Cancellation, Device, DeviceSegment, RunError};
 
 use crate::adapter::{FORKED, TensorCores, is_forked};
+use crate::backend::Capabilities;
 use crate::memory::{Memory, Uploads};
 use crate::pipeline::Pipelines;
 use crate::segment::LoadedSegment;

@@ -8,10 +8,8 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use schwann_runtime::{Allocation, Cancellation};
+use schwann_runtime::{Allocation, Cancellation, RunError};
 use wgpu::BufferUsages;
-
-use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use wgpu::BufferBindingType;
-
 use schwann_runtime::RunError;
+use wgpu::BufferBindingType;
 
 use crate::device::Gpu;
 use crate::shaders::Shader;

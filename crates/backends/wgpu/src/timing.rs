@@ -3,9 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use wgpu::BufferUsages;
-
 use schwann_runtime::RunError;
+use wgpu::BufferUsages;
 
 use crate::device::Gpu;
 

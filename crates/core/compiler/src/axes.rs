@@ -2,7 +2,6 @@
 
 use schwann_ir::ops::{Broadcast, Reshape, Sequences, Slice};
 use schwann_ir::{Dim, Graph, Node, Op, Value};
-
 use schwann_plan::surviving_axis;
 
 /// For each operand of `node`, the axis whose entries map one to one to those of `axis` of the

@@ -14,11 +14,10 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, AsSendBody, Proxy};
-
 pub use retry::{Backoff, is_transient_status, retry_after};
 pub use ureq::http::Method;
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, AsSendBody, Proxy};
 pub use url::Url;
 
 /// A response with any status code.

@@ -3,12 +3,12 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::counters::{Charge, MemoryCategory, Meter};
 use bytes::Bytes;
 use memmap2::MmapMut;
 use schwann_ir::EvalError;
 use schwann_os::memory::{HUGE_PAGE, prefer_huge_pages};
 
+use crate::counters::{Charge, MemoryCategory, Meter};
 use crate::store::zeroed;
 use crate::{HostBuffer, try_lock};
 

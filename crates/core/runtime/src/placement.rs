@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use crate::topology::Cores;
 use parking_lot::{Condvar, FairMutex, FairMutexGuard, Mutex};
 
 use crate::thread_pool::{PoolGuard, ThreadPool};
+use crate::topology::Cores;
 use crate::{Cancellation, RunError};
 
 /// How long a waiting run takes to notice that it should stop.

@@ -172,7 +172,8 @@ impl Resampler {
 
     /// Whether each entry of the input just appears several times in a row.
     fn only_repeats(&self, resize: &AxisResize) -> bool {
-        use {Mapping::*, Rounding::*};
+        use Mapping::*;
+        use Rounding::*;
         let (Method::Nearest(rounding), Some(factor)) = (self.method, resize.factor) else {
             return false;
         };

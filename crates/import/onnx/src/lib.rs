@@ -25,13 +25,12 @@ mod tensor;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use bytes::Bytes;
-use schwann_ir::ops::Operators;
-use schwann_ir::{Module, Name};
-
 pub use analysis::{Analysis, OperatorUse, analyze};
+use bytes::Bytes;
 pub use error::{ImportError, UnsupportedOperator};
 pub use ops::supported_operators;
+use schwann_ir::ops::Operators;
+use schwann_ir::{Module, Name};
 pub use tensor::stays_inside;
 
 /// Imports the model at `path`. Neither it nor its external data may be written to while the

@@ -20,9 +20,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use schwann_ir::{Module, Name, Tensor};
-
 pub use error::ImportError;
+use schwann_ir::{Module, Name, Tensor};
 
 const BYTECODE_MAGIC: &[u8] = b"ML\xefR";
 

@@ -10,12 +10,11 @@ mod ops;
 mod program;
 mod scope;
 
+pub use ops::supported_operators;
+use program::{Node, Program};
 use schwann_decompose::symbols::Symbols;
 use schwann_decompose::weights::Weights;
 use schwann_ir::{Builder, Module, Name, Tensor};
-
-pub use ops::supported_operators;
-use program::{Node, Program};
 use scope::Scope;
 
 /// The domain of the custom operators that stand for Python functions.

@@ -18,13 +18,12 @@ pub mod training;
 
 use std::path::Path;
 
+pub use check::{check_encoder, check_language_model};
+pub use encoders::{import_encoder, is_encoder};
 use schwann_checkpoint::{Config, Error, ModelConfig, Result, Tensors, folder};
 use schwann_ir::{DType, Graph, Module};
 
 use crate::blocks::{Network, Purpose};
-
-pub use check::{check_encoder, check_language_model};
-pub use encoders::{import_encoder, is_encoder};
 
 /// The graph, the weights and the config of the language model at `path`, a Hugging Face folder or
 /// a GGUF file. Its files are mapped, so nobody may write to them while the weights are in use.

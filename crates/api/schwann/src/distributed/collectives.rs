@@ -8,8 +8,7 @@ use schwann_ir::ops::{
     AllGather, AllReduce, AllToAll, CollectiveBroadcast, Group, Receive, ReduceScatter, SendTo,
 };
 use schwann_ir::{Builder, DType, Datum, Dim, Graph, Sizes, Tensor, Type, TypeError};
-use schwann_runtime::RunError;
-use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, RunError, Store};
 use serde::Serialize;
 
 use super::on_each_rank;

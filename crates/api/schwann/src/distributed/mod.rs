@@ -5,9 +5,8 @@
 
 mod collectives;
 
-use std::fmt;
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::{fmt, thread};
 
 pub(crate) use collectives::BenchmarkError;
 pub use collectives::{Collective, CollectiveBenchmark, CollectiveTiming};

@@ -7,16 +7,15 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use decoding::Decoding;
+pub use schwann_llm::{Chunk, Completion, Finish, Logprob, Message, Prompt};
 use schwann_llm::{Engine, Error as Failure, SchedulerError};
+pub use stream::Stream;
 
 use crate::error::Cause;
 use crate::hub::{self, Purpose};
 use crate::language::{self, Language};
 use crate::{Error, ErrorKind, Model, Options, Tensor};
-
-pub use decoding::Decoding;
-pub use schwann_llm::{Chunk, Completion, Finish, Logprob, Message, Prompt};
-pub use stream::Stream;
 
 /// A language model. Several threads may use it at once; their prompts then go through the model
 /// together.

@@ -12,12 +12,11 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use choice::{Choice, DeviceChoice, UnknownChoice};
 use schwann_compiler::{Format, WeightFormat};
 use schwann_cpu::{Isa, Target};
 use schwann_data::task_config::Pooling;
 use schwann_runtime::{ExecutionContext, Store};
-
-pub(crate) use choice::{Choice, DeviceChoice, UnknownChoice};
 pub use spec::{OptionGroup, OptionSpec, OptionType, OptionValue};
 pub(crate) use table::{first_paragraph, option_table};
 

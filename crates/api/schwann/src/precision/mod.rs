@@ -13,8 +13,7 @@ use schwann_compiler::{Format, Layer, Precision, WeightFormat, quantize_weights}
 use schwann_cpu::Target;
 use schwann_ir::{DType, Graph, Node, Op};
 use schwann_plan::DotType;
-use schwann_runtime::Device;
-use schwann_runtime::{ExecutionContext, Store};
+use schwann_runtime::{Device, ExecutionContext, Store};
 use serde::Serialize;
 use tuning::Tuner;
 

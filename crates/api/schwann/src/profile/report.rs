@@ -279,9 +279,8 @@ fn median<T: Copy + PartialOrd>(values: impl Iterator<Item = T>) -> T {
 
 #[cfg(test)]
 mod tests {
-    use crate::{Options, Profiler};
-
     use super::*;
+    use crate::{Options, Profiler};
 
     #[test]
     fn steps_keep_their_times_while_the_calling_thread_is_descheduled() {

@@ -9,14 +9,12 @@ mod submission;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use schwann_ir::{self as ir, Datum, List, Sizes};
-use schwann_os::Watch;
-use schwann_runtime::RunError;
-use schwann_runtime::{Cancellation, HostBuffer, RunControl};
-
 pub(crate) use pending::Completed;
 pub use pending::Pending;
 use rows::BatchAxis;
+use schwann_ir::{self as ir, Datum, List, Sizes};
+use schwann_os::Watch;
+use schwann_runtime::{Cancellation, HostBuffer, RunControl, RunError};
 use submission::RowBatcher;
 
 use crate::error::Cause;

@@ -1,10 +1,9 @@
 //! Measures the peak arithmetic and the memory bandwidth of this machine.
 
-use std::fmt;
 use std::hint::black_box;
 use std::sync::Barrier;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use schwann_cpu::{Isa, Target, peak_flops};
 use schwann_ir::{Datum, Graph, Sizes, Tensor};

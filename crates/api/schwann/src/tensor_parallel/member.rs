@@ -9,9 +9,8 @@ use schwann_compiler::{Precision, Sharded, TensorPlan, TensorShard, shard};
 use schwann_ir::ops::{Group, Param, Variant};
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
 use schwann_llm::KvCache;
-use schwann_runtime::RunError;
 use schwann_runtime::counters::{Charge, MemoryCategory};
-use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, RunError, Store};
 
 use super::command::{self, Command};
 use crate::error::Cause;

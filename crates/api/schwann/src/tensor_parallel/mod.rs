@@ -16,8 +16,7 @@ use member::Member;
 use schwann_artifact::Definition;
 use schwann_comm::Rank;
 use schwann_ir::{Datum, Graph, Sizes};
-use schwann_runtime::RunError;
-use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, RunError, Store};
 
 use crate::error::Cause;
 use crate::{Error, Options};

@@ -5,7 +5,6 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::running::parse_seconds;
 use anyhow::{Context, Result, ensure};
 use clap::builder::ArgPredicate;
 use clap::{Arg, Args};
@@ -19,7 +18,7 @@ use crate::bench::results::{self, BenchReport, Measurement};
 use crate::bench::sweep::{self, Axis, Setting, Sweep};
 use crate::bench::timing::{StopAfter, Timings};
 use crate::inputs::{InputArguments, Inputs};
-use crate::running::{parse_count, parse_positive};
+use crate::running::{parse_count, parse_positive, parse_seconds};
 use crate::{UsageError, precision, table, terminal};
 
 /// Lets caches fill and the clock speed settle after the first run.

@@ -5,13 +5,12 @@ use std::num::NonZeroUsize;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::running::parse_seconds;
 use anyhow::Result;
 use clap::Args;
 use schwann_telemetry::{Report, Snapshot, metrics};
 
 use super::serve::SiteArguments;
-use crate::running::parse_count;
+use crate::running::{parse_count, parse_seconds};
 use crate::terminal;
 
 const EXAMPLES: &str = "\

@@ -3,7 +3,6 @@
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
-use crate::running::parse_seconds;
 use anyhow::{Result, ensure};
 use clap::Args;
 use ratatui::DefaultTerminal;
@@ -11,6 +10,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use schwann_telemetry::{Report, Snapshot};
 
 use crate::UsageError;
+use crate::running::parse_seconds;
 use crate::top::Screen;
 
 const EXAMPLES: &str = "\

@@ -13,7 +13,6 @@ use serde::Serialize;
 
 use super::output::replace;
 use super::{Answer, Groups};
-
 use crate::{table, terminal};
 
 /// A line of the file that lies beside the array.

@@ -11,17 +11,16 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use schwann::data::{DocumentReader, ReadOptions, Source};
-use schwann::{Model, PredictionKind};
-
-use crate::arguments::{ModelArguments, protect_inputs, protect_model};
-
-use crate::reading::{PreparationArguments, ReadingArguments, with_notes};
-use crate::{Told, UsageError, table, terminal};
 use entry::Tag;
 pub use entry::{Answer, Entry, Groups};
 use output::Output;
 pub use output::replace;
+use schwann::data::{DocumentReader, ReadOptions, Source};
+use schwann::{Model, PredictionKind};
+
+use crate::arguments::{ModelArguments, protect_inputs, protect_model};
+use crate::reading::{PreparationArguments, ReadingArguments, with_notes};
+use crate::{Told, UsageError, table, terminal};
 
 #[derive(Args)]
 pub struct TaskArguments {

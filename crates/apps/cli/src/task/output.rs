@@ -10,7 +10,6 @@ use schwann::data::{Origin, write_atomically};
 use serde::Serialize;
 
 use super::{Answer, Entry, Groups, array};
-
 use crate::table::{self, Align, Columns};
 use crate::{UsageError, terminal};
 

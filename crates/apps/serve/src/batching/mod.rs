@@ -9,6 +9,7 @@ mod tensors;
 
 use std::sync::Arc;
 
+pub use inputs::{Inputs, MAX_INPUTS, Predictions};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
 use schwann::{Description, Model, Pending};
@@ -16,7 +17,6 @@ use schwann::{Description, Model, Pending};
 use crate::ApiError;
 use crate::budget::Budgets;
 use crate::metrics::ModelMetrics;
-pub use inputs::{Inputs, MAX_INPUTS, Predictions};
 
 /// A model that answers each request in one forward pass.
 pub struct BatchedModel {

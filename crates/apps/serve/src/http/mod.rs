@@ -10,26 +10,26 @@ mod socket;
 use std::sync::Arc;
 use std::time::Duration;
 
+use admission::Admission;
+pub use allow_list::Sites;
 use axum::extract::{self, DefaultBodyLimit};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Router, middleware};
+pub use exporter::export;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use serde::Serialize;
+pub use signals::Signals;
+use socket::Socket;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{ApiError, ServerState, kserve, metrics, openai};
-use admission::Admission;
-pub use allow_list::Sites;
-pub use exporter::export;
-pub use signals::Signals;
-use socket::Socket;
 
 /// The most open connections; further clients wait in the system's backlog. This leaves some of the
 /// usual 1,024 file descriptors.

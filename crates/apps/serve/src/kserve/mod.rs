@@ -15,14 +15,14 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use bytes::Bytes;
+use request::{Request, RequestedOutput};
 use schwann::Tensor;
 use serde_json::json;
+use signature::Signature;
 
 use crate::catalog::Catalog;
 use crate::http::{self, StateExtractor};
 use crate::{ApiError, ServerState, blocking};
-use request::{Request, RequestedOutput};
-use signature::Signature;
 
 /// The only version of each model.
 const VERSION: &str = "1";

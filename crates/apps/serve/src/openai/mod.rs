@@ -20,12 +20,12 @@ use axum::extract::Path;
 use axum::response::Response;
 use axum::routing::{get, post};
 use bytes::Bytes;
+use parameters::Parameters;
 use serde_json::{Value, json};
 
 use crate::catalog::Ticket;
 use crate::http::{self, StateExtractor};
 use crate::{ApiError, ServerState, blocking};
-use parameters::Parameters;
 
 pub fn routes() -> Router<Arc<ServerState>> {
     let chat = |state: StateExtractor, body| async move {

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use schwann_runtime::topology::l2_cache_bytes;
+
 use super::microkernel::{KRun, LEFT, MR, OUTPUT};
 use crate::space::{Pointers, Space};
 use crate::{Axes, F32, Split};
-use schwann_runtime::topology::l2_cache_bytes;
 
 /// The most rows in an M-block.
 pub(super) const MC: usize = 44 * MR;

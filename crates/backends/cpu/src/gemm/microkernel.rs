@@ -8,11 +8,10 @@
 
 use std::ops::Range;
 
-use crate::MAX_OPERANDS;
-use crate::Split;
 use crate::epilogue::{PostOp, apply_post_op};
 use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_l1, prefetch_l2};
 use crate::space::{Pointers, Space};
+use crate::{MAX_OPERANDS, Split};
 
 /// The rows of a tile. With four vectors across, six rows take 24 of the 32 registers of AVX-512
 /// and NEON; with two, 12 of AVX2's 16.

@@ -7,8 +7,7 @@ use fastrand::Rng;
 use schwann_compiler::Precision;
 use schwann_ir::probe::{distance, random_tensor};
 use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Name, Sizes, Tensor, Type, evaluate};
-use schwann_runtime::RunError;
-use schwann_runtime::{Executable, ExecutionContext, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunError, Store};
 
 use crate::contexts;
 

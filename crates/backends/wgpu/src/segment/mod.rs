@@ -4,23 +4,19 @@
 mod submit;
 
 use std::any::Any;
-
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use schwann_ir::Sizes;
 use schwann_plan::{Segment, Storage};
-use schwann_runtime::{Access, DeviceBuffer, DeviceSegment, RunHooks};
+use schwann_runtime::{Access, DeviceBuffer, DeviceSegment, RunError, RunHooks};
 use wgpu::BufferUsages;
-
-use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 use crate::memory::Memory;
 use crate::pipeline::Pipeline;
 use crate::shaders::{Shader, Uniform, shaders};
-
 use crate::{fault, slots};
 
 pub(crate) struct LoadedSegment {

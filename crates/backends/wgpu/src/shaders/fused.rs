@@ -5,8 +5,7 @@ use std::fmt::Write;
 
 use schwann_ir::ops::{BinaryFn, Reduction};
 use schwann_ir::{DType, Op};
-use schwann_plan::View;
-use schwann_plan::{Instruction, Source};
+use schwann_plan::{Instruction, Source, View};
 
 use super::elements::{self, register};
 use super::writer::{Writer, indices};

@@ -12,10 +12,9 @@ mod matmul;
 mod rows;
 mod writer;
 
+use matmul::Gemm;
 use schwann_ir::Dim;
 use schwann_plan::{Compute, Step, View, row_major};
-
-use matmul::Gemm;
 pub(crate) use writer::{Shader, Uniform};
 use writer::{Writer, raw, wgsl};
 

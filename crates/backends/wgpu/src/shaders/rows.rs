@@ -1,8 +1,7 @@
 //! Kernels in which several threads, the lanes, share each row: reductions, softmax and norms.
 
 use schwann_ir::{Dim, ops};
-use schwann_plan::Source;
-use schwann_plan::{Reduce, View};
+use schwann_plan::{Reduce, Source, View};
 
 use super::elements::register;
 use super::parts;

@@ -5,8 +5,7 @@ use std::time::Instant;
 use schwann_compiler::{Format, Precision};
 use schwann_ir::ops::{self, Reduction};
 use schwann_ir::{DType, Dim, Tensor, evaluate};
-use schwann_runtime::RunError;
-use schwann_runtime::{Cancellation, RunControl, StepTime};
+use schwann_runtime::{Cancellation, RunControl, RunError, StepTime};
 use schwann_wgpu::Restrictions;
 
 use crate::contexts;

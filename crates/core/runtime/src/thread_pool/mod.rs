@@ -22,12 +22,12 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use openmp::OpenMp;
 pub use openmp::on_openmp;
 pub(crate) use schedule::{StepInfo, WorkItem};
+use schwann_os::affinity::{AffinityGuard, pin};
 pub(crate) use steps::run_steps;
 use workers::{Lease, Task, Workers};
 
 use crate::topology::Cores;
 use crate::{available_cores, lock, try_lock};
-use schwann_os::affinity::{AffinityGuard, pin};
 
 thread_local! {
     /// The pool that this thread has entered. It has no destructor, so that it stays usable while

@@ -5,9 +5,8 @@
 
 use std::hint::black_box;
 
-use crate::topology::l2_cache_bytes;
-
 use crate::memory::ALIGNMENT;
+use crate::topology::l2_cache_bytes;
 
 pub(super) struct Prefetcher<'a, F> {
     /// The weights that this thread will read in a step, or `None` past the last step.

@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
-use crate::float_mode::with_ieee_floats;
 use schwann_ir::EvalError;
 
 use super::parallel_region;
 use super::prefetch::Prefetcher;
 use super::schedule::{Participant, Schedule, StepInfo, WorkItem};
+use crate::float_mode::with_ieee_floats;
 use crate::{RunError, lock};
 
 /// Calls `work` once for each chunk of each step, on up to `threads` threads with distinct ids.

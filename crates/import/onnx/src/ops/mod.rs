@@ -48,7 +48,6 @@ mod window;
 use schwann_decompose::{axes, filter, loops, scale, widen};
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, ScanReduction, UnaryFn};
 use schwann_ir::{Element, Expr, Tensor};
-
 pub use sequence::declared_container;
 
 pub use self::dynamic::length;

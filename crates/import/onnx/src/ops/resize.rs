@@ -4,9 +4,8 @@ use schwann_decompose::resize::*;
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, Expr};
 
-use super::axes;
 use super::filter::{CUBIC_SLOPE, Filter};
-use super::resize_scales;
+use super::{axes, resize_scales};
 use crate::error::{Outcome, ensure};
 use crate::node::{Node, missing};
 use crate::proto::AttributeType;

@@ -20,12 +20,11 @@ mod source;
 mod while_loop;
 mod window;
 
+pub use assertion::Assertions;
 use schwann_decompose::bits::Shift;
 use schwann_decompose::{math as functions, widen};
 use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, UnaryFn};
-
-pub use assertion::Assertions;
 
 use crate::error::{Outcome, ensure};
 use crate::node::Node;

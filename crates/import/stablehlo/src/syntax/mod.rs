@@ -10,11 +10,11 @@ mod types;
 use std::collections::{BTreeSet, HashMap};
 
 pub use attribute::{Attribute, Attributes, lookup};
+use cursor::Cursor;
 pub use dense::Dense;
 pub use types::Declared;
 
 use crate::ImportError;
-use cursor::Cursor;
 
 type Parsed<T> = Result<T, ImportError>;
 

@@ -10,7 +10,6 @@ mod opt;
 mod t5;
 
 pub use llama::{Biases, Llama};
-
 use schwann_checkpoint::file_names::WEIGHTS;
 use schwann_checkpoint::{Config, ModelConfig, Result};
 

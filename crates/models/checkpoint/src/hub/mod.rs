@@ -28,11 +28,10 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use error::Error;
 use error::{Failure, Problem};
 use id::HubId;
 use model::Query;
-
-pub use error::Error;
 
 /// What a repository is used for. It decides which files are taken if none is named.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -21,14 +21,13 @@ mod title;
 
 use std::fmt;
 
-use serde::Serialize;
-
 pub use encoding::Encoding;
 pub use error::DocumentError;
 use error::Result;
 pub use folder::files;
 pub use format::{Format, is_image, is_prose, is_text};
 pub use reader::{DocumentReader, ReadOptions};
+use serde::Serialize;
 pub use source::Source;
 
 /// One text or image, or the reason why it cannot be read.

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use schwann_checkpoint::file_names::SENTENCE_TRANSFORMERS_CONFIG;
-use schwann_checkpoint::file_names::{CONFIG, MODULES};
+use schwann_checkpoint::file_names::{CONFIG, MODULES, SENTENCE_TRANSFORMERS_CONFIG};
 use schwann_checkpoint::folder::{self, module_folder};
 use schwann_checkpoint::{Config, Error, ModelFiles, Result};
 use schwann_ir::{DType, Dim, Name, Tensor};

@@ -11,9 +11,8 @@ mod labels;
 mod read;
 mod text;
 
-use serde::{Deserialize, Serialize};
-
 pub use read::{Companions, read, read_modality};
+use serde::{Deserialize, Serialize};
 
 /// The pre- and postprocessing that make a graph an embedder, a classifier or a reranker.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

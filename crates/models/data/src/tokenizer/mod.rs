@@ -6,10 +6,10 @@ mod tests;
 
 use std::borrow::Cow;
 
-use crate::task_config::Text;
 use tokenizers::{Encoding, PostProcessor, Token};
 
 use crate::Error;
+use crate::task_config::Text;
 
 /// A tokenizer with a model's prefix and length limit.
 pub struct Tokenizer {

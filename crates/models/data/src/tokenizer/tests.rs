@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use crate::task_config::Text;
 use tokenizers::TruncationParams;
 
 use super::Tokenizer;
 use super::chunked::CHUNK_BYTES;
+use crate::task_config::Text;
 
 /// Like Llama 2's: it sees a whole text as one word, and puts a space before it.
 const UNSPLIT: &str = r#"{

@@ -8,9 +8,8 @@
 mod allocator;
 mod prefix_cache;
 
-use memmap2::MmapMut;
-
 pub(crate) use allocator::PageAllocator;
+use memmap2::MmapMut;
 pub(crate) use prefix_cache::PrefixId;
 
 /// The size of a KV cache, and how it is used.

@@ -5,10 +5,10 @@ mod stop;
 
 use std::sync::Arc;
 
-use crate::{Chunk, Error, Finish};
-
 pub use detokenizer::{Detokenizer, detokenize};
 pub use stop::StopFilter;
+
+use crate::{Chunk, Error, Finish};
 
 #[derive(Clone)]
 pub struct OutputProcessor {

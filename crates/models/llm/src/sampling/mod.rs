@@ -11,11 +11,10 @@ mod sampler;
 mod scores;
 mod strategy;
 
-use sampler::{Sampler, logprob};
-use scores::Scores;
-
 pub use bans::Bans;
 pub use beam_search::BeamSearch;
 pub use parallel::ParallelSampling;
 pub use penalties::Penalties;
+use sampler::{Sampler, logprob};
+use scores::Scores;
 pub use strategy::Strategy;

@@ -19,14 +19,13 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use bytes::Bytes;
+pub use error::SchedulerError;
+use request::{Request, RequestKey};
 use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
-
-use crate::kv_cache::{KvCache, KvCacheConfig, PageAllocator, PageCopy, PrefixId};
-use request::{Request, RequestKey};
 use sequence::Sequence;
 
-pub use error::SchedulerError;
+use crate::kv_cache::{KvCache, KvCacheConfig, PageAllocator, PageCopy, PrefixId};
 
 /// The prefill token budget of a step: enough to amortize a pass over the weights, and few enough
 /// that the activations fit in L2.

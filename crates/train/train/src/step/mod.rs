@@ -5,16 +5,16 @@ mod buckets;
 pub(crate) mod pipeline;
 mod update;
 
+use buckets::Buckets;
+use pipeline::PipelineTransfer;
 use schwann_autodiff::BackwardPass;
 use schwann_decompose::widen;
 use schwann_ir::ops::Group;
 use schwann_ir::{Builder, DType, Expr, Graph, Name, Port, Type};
+use update::Updater;
 
 use crate::optimizer::{COEFFICIENTS, UpdateRule};
 use crate::{Error, MeshAxis, Objective};
-use buckets::Buckets;
-use pipeline::PipelineTransfer;
-use update::Updater;
 
 /// What a step does with its gradients. Each phase is compiled separately.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -10,16 +10,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use credentials::Keys;
 use jiff::Timestamp;
 use rusty_s3::actions::list_objects_v2::ListObjectsContent;
 use rusty_s3::actions::{CreateMultipartUpload, ListObjectsV2};
 use rusty_s3::signing::sign;
 use rusty_s3::{Credentials, S3Action, UrlStyle};
 use schwann_http::{Client, Method, Request, Response, Url, header, parse_endpoint, redact};
+use transport::{CONNECT_TIMEOUT, Failure, READ_TIMEOUT, element, retrying};
 
 use super::{Entry, Folder, Key, SettingError, URL, file_name, key_of, variable};
-use credentials::Keys;
-use transport::{CONNECT_TIMEOUT, Failure, READ_TIMEOUT, element, retrying};
 
 /// How long a presigned URL stays valid. A request only has to begin within that time.
 const URL_LIFETIME: Duration = Duration::from_secs(900);

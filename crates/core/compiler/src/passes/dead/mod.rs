@@ -8,9 +8,8 @@ mod padding;
 mod slices;
 mod tokens;
 
-pub(super) use slices::move_up as move_slices_up;
-
 use schwann_ir::{Builder, Expr, Graph, Node, TypeError, Value};
+pub(super) use slices::move_up as move_slices_up;
 
 /// `graph` without its dead work, or `None` if it has none. Regions stay as they are.
 pub(super) fn skip(graph: &Graph) -> Result<Option<Graph>, TypeError> {
