@@ -45,7 +45,7 @@ impl Model {
     fn resident_weight_bytes(&self) -> usize {
         // Of a mapped file, only what runs read is in memory.
         if self.provenance.is_some() || self.cached.as_ref().is_some_and(|entry| entry.hit) {
-            return Store::bytes_read(self.usual.executable.plan()).iter().sum();
+            return Store::bytes_read(self.usual.executable.plan()).total();
         }
         // A packed copy may stand in for a weight.
         let table = self.store().table;

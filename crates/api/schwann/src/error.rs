@@ -104,7 +104,7 @@ impl Error {
             | EmptyCache
             | Budget(_)
             | BudgetWithoutSamples
-            | Compressed(_)
+            | AlreadyQuantized(_)
             | UnknownAxis { .. }
             | EmptyRange { .. }
             | Contradiction { .. } => ErrorKind::Option,
@@ -238,7 +238,7 @@ pub(crate) enum Cause {
     #[error("an error budget needs samples to be checked on")]
     BudgetWithoutSamples,
     #[error("this artifact has its weights only as {}; compile the source model instead", .0.name())]
-    Compressed(WeightFormat),
+    AlreadyQuantized(WeightFormat),
     #[error(
         "the model has no free input axis named `{name}`; {}",
         choices("its free axes are", known)

@@ -116,7 +116,7 @@ impl Footprint {
         let graph = first_shard(&quantized_graph(&whole, format), options.degree())?;
         let backends = Backends::host_only(machine.kernels.backend());
         let plan = schwann_compiler::plan(&graph, backends, &precision);
-        let [packed, plain] = Store::bytes_read(&plan);
+        let bytes = Store::bytes_read(&plan);
         let state_sizes = language::state_sizes(&graph).ok_or(Cause::NotLanguage)?;
         let demand = Demand::of(&plan, &one_token(&graph), machine).map_err(Cause::Prepare)?;
         let segments = plan.program.segments();
@@ -127,8 +127,8 @@ impl Footprint {
             isa: machine.isa_name(),
             threads: machine.threads,
             vocab_size: config.vocab_size,
-            weight_bytes: packed + plain,
-            streamed_bytes: packed,
+            weight_bytes: bytes.total(),
+            streamed_bytes: bytes.prepared,
             kv_cache_bytes_per_token: language::page_bytes(&state_sizes) / PAGE_SIZE,
             flops_per_token: matmul_flops_per_row(&graph),
             has_double_rate: is_quantized && Isa::of(machine).target().has_int16_vnni(),
@@ -139,7 +139,7 @@ impl Footprint {
     /// The memory for `batch` sequences of `length` tokens each.
     pub fn memory(&self, batch: usize, length: usize) -> MemoryEstimate {
         let batch = batch as u64;
-        let weight_bytes = self.weight_bytes as u64;
+        let bytes = self.weight_bytes as u64;
         let cache_bytes = (length.div_ceil(PAGE_SIZE) as u64)
             .saturating_mul((PAGE_SIZE * self.kv_cache_bytes_per_token) as u64)
             .saturating_mul(batch);
@@ -149,7 +149,7 @@ impl Footprint {
             .saturating_mul(self.vocab_size as u64)
             .saturating_add(RUNTIME_BYTES);
         MemoryEstimate {
-            weight_bytes,
+            weight_bytes: bytes.total(),
             cache_bytes,
             other_bytes,
             total_bytes: weight_bytes

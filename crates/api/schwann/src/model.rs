@@ -366,7 +366,7 @@ impl Model {
         if self.definition.weights != WeightFormat::F32 {
             // The file is meant to be small, so what would be wider than the weights is made on
             // loading.
-            store.retain_stand_ins();
+            store.retain_replacements();
         }
         let artifact = encode(
             &self.definition,

@@ -45,7 +45,7 @@ pub use executable::Executable;
 pub use memory::{Workspaces, zeroed_buffer};
 pub use mirror::Mirror;
 pub use placement::Placement;
-pub use store::Store;
+pub use store::{BytesRead, Store};
 pub use thread_pool::{PoolGuard, for_each, on_openmp};
 
 /// The cores that this process may use at once, given its affinity mask and its cgroup's quota.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use bytes::Bytes;
-use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor, Type};
+use schwann_ir::{DType, Dim, EvalError, Name, Sizes, Tensor, Type};
 use schwann_plan::{
-    Buffer, Plan, Prepack, PreparedKey, Segment, Step, Storage, View, Weight, WeightTable,
+    Buffer, Order, Plan, Prepack, PreparedKey, Segment, Step, Storage, View, Weight, WeightTable,
 };
 
 use crate::binding::Binding;
@@ -90,82 +90,83 @@ impl Store {
     /// Makes all that `plan` reads at run time. A weight that it reads only in another order is
     /// kept only so.
     pub fn prepare(&mut self, plan: &Plan, machine: Machine) -> Result<(), RunError> {
-        let (keys, plain) = reads(plan);
-        let missing = |prepack: &&Prepack| {
-            self.table
-                .prepared
-                .get(&prepack.key)
-                .is_none_or(|bytes| bytes.len() != prepack.bytes)
-        };
-        let mut needed = keys.clone();
-        let mut pending: Vec<&Prepack> = Vec::new();
-        for prepack in plan.prepacks.iter().rev().filter(missing) {
-            if needed.contains(&prepack.key) {
-                needed.extend(prepared_inputs(prepack));
-                pending.push(prepack);
-            }
-        }
-        pending.reverse();
-
-        let mut stand_ins = HashMap::new();
-        for prepack in plan
-            .prepacks
-            .iter()
-            .filter(|prepack| keys.contains(&prepack.key))
-        {
-            if let Some((name, order)) = prepack
-                .reorders
-                .as_ref()
-                .filter(|(name, _)| !plain.contains(name))
-            {
-                let tensor = &self.weight(name)?.tensor;
-                stand_ins.insert(
-                    name,
-                    (prepack.key, order, tensor.dtype(), tensor.shape().to_vec()),
-                );
-            }
-        }
+        let reads = PlanReads::of(plan);
+        let pending = self.missing_prepacks(plan, &reads);
+        let replacements = self.replacements(plan, &reads)?;
         // No model depends on a new store yet, so a failure may leave it without those weights.
         let is_new = self.is_borrowed;
-        self.make(
-            &pending,
-            &keys,
-            |name| is_new && stand_ins.contains_key(name),
-            machine,
-        )?;
+        let is_replaced = |name: &Name| is_new && replacements.contains_key(name);
+        self.run_prepacks(&pending, &reads.prepared, is_replaced, machine)?;
 
-        for name in &plain {
-            let tensor = self.plain(name, machine)?;
-            self.table
-                .weights
-                .insert(name.clone(), Weight::plain(tensor));
+        for name in reads.weights {
+            let weight = Weight::plain(self.plain(&name, machine)?);
+            self.table.weights.insert(name, weight);
         }
-        for (name, (key, order, dtype, shape)) in stand_ins {
-            let tensor = Tensor::from_bytes(dtype, &shape, self.table.prepared[&key].clone())
-                .map_err(invalid)?;
-            self.table.weights.insert(
-                name.clone(),
-                Weight {
-                    tensor,
-                    order: Some(order.clone()),
-                },
-            );
+        for (name, replacement) in replacements {
+            let bytes = self.table.prepared[&replacement.key].clone();
+            let tensor = Tensor::from_bytes(replacement.dtype, &replacement.shape, bytes);
+            let weight = Weight {
+                tensor: tensor.map_err(invalid)?,
+                order: Some(replacement.order),
+            };
+            self.table.weights.insert(name, weight);
         }
         if std::mem::take(&mut self.is_borrowed) {
-            self.detach()
-        } else {
-            Ok(())
+            self.detach()?;
         }
+        Ok(())
+    }
+
+    /// The prepacks that have to run before `plan` can, in order.
+    fn missing_prepacks<'p>(&self, plan: &'p Plan, reads: &PlanReads) -> Vec<&'p Prepack> {
+        let mut needed = reads.prepared.clone();
+        let mut missing = Vec::new();
+        for prepack in plan.prepacks.iter().rev() {
+            let prepared = self.table.prepared.get(&prepack.key);
+            if needed.contains(&prepack.key)
+                && prepared.is_none_or(|own| own.len() != prepack.bytes)
+            {
+                needed.extend(prepared_inputs(prepack));
+                missing.push(prepack);
+            }
+        }
+        missing.reverse();
+        missing
+    }
+
+    /// The weights that `plan` reads only as a packed copy, which can therefore replace them.
+    fn replacements(
+        &self,
+        plan: &Plan,
+        reads: &PlanReads,
+    ) -> Result<HashMap<Name, Replacement>, RunError> {
+        let mut replacements = HashMap::new();
+        for prepack in &plan.prepacks {
+            if let Some((name, order)) = &prepack.reorders
+                && reads.prepared.contains(&prepack.key)
+                && !reads.weights.contains(name)
+            {
+                let tensor = &self.weight(name)?.tensor;
+                let replacement = Replacement {
+                    key: prepack.key,
+                    order: order.clone(),
+                    dtype: tensor.dtype(),
+                    shape: tensor.shape().to_vec(),
+                };
+                replacements.insert(name.clone(), replacement);
+            }
+        }
+        Ok(replacements)
     }
 
     /// Drops the prepared buffers that `plan` does not read.
     pub fn retain_for(&mut self, plan: &Plan) {
-        let (keys, _) = reads(plan);
+        let keys = PlanReads::of(plan).prepared;
         self.table.prepared.retain(|key, _| keys.contains(key));
     }
 
-    /// Drops the prepared buffers that do not stand in for a weight.
-    pub fn retain_stand_ins(&mut self) {
+    /// Drops the prepared buffers that have not replaced a weight.
+    pub fn retain_replacements(&mut self) {
         let weights: HashSet<*const u8> = self
             .table
             .weights
@@ -188,28 +189,29 @@ impl Store {
 
     /// The weights that `plan` reads at run time as they are.
     pub fn read_plain(plan: &Plan) -> HashSet<Name> {
-        reads(plan).1
+        PlanReads::of(plan).weights
     }
 
-    /// The bytes that runs of `plan` read: of prepared buffers, and of weights as they are.
-    pub fn bytes_read(plan: &Plan) -> [usize; 2] {
-        let (keys, mut names) = reads(plan);
-        let buffers = plan
+    /// The bytes of prepared buffers and plain weights that runs of `plan` read.
+    pub fn bytes_read(plan: &Plan) -> BytesRead {
+        let mut reads = PlanReads::of(plan);
+        let mut bytes = BytesRead::default();
+        for prepack in &plan.prepacks {
+            if reads.prepared.contains(&prepack.key) {
+                bytes.prepared += prepack.bytes;
+            }
+        }
+        for buffer in plan
             .program
             .segments()
             .into_iter()
-            .flat_map(|segment| &segment.buffers);
-        let plain = buffers.filter(
-            |buffer| matches!(&buffer.storage, Storage::Weight(name) if names.remove(name)),
-        );
-        let prepared = plan
-            .prepacks
-            .iter()
-            .filter(|prepack| keys.contains(&prepack.key));
-        [
-            prepared.map(|prepack| prepack.bytes).sum(),
-            plain.filter_map(|buffer| buffer.bytes().as_size()).sum(),
-        ]
+            .flat_map(|segment| &segment.buffers)
+        {
+            if matches!(&buffer.storage, Storage::Weight(name) if reads.weights.remove(name)) {
+                bytes.plain += buffer.bytes().as_size().unwrap_or(0);
+            }
+        }
+        bytes
     }
 
     /// Copies the plain weights into memory of its own. Each goes as soon as it has been copied.
@@ -305,7 +307,7 @@ impl Store {
 
     /// Runs `prepacks`, and keeps the results in `kept`, which share one block. A weight that
     /// `is_replaced` goes as soon as it has been read, so that a model never exists twice.
-    fn make(
+    fn run_prepacks(
         &mut self,
         prepacks: &[&Prepack],
         kept: &HashSet<PreparedKey>,
@@ -441,21 +443,49 @@ fn prepared_inputs(prepack: &Prepack) -> impl Iterator<Item = PreparedKey> {
         })
 }
 
-/// The prepared buffers and the plain weights that a run of `plan` reads.
-fn reads(plan: &Plan) -> (HashSet<PreparedKey>, HashSet<Name>) {
-    let mut keys = HashSet::new();
-    let mut names = HashSet::new();
-    for buffer in plan
-        .program
-        .segments()
-        .into_iter()
-        .flat_map(|segment| &segment.buffers)
-    {
-        match &buffer.storage {
-            Storage::Prepared(key) => _ = keys.insert(*key),
-            Storage::Weight(name) => _ = names.insert(name.clone()),
-            _ => {}
-        }
+/// The size of the weights that runs of a plan read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BytesRead {
+    /// The bytes of prepared buffers, such as packed matrices.
+    pub prepared: usize,
+    /// The bytes of weights that are read as the model has them, such as embedding tables.
+    pub plain: usize,
+}
+
+impl BytesRead {
+    /// The bytes of both kinds.
+    pub fn total(self) -> usize {
+        self.prepared + self.plain
     }
-    (keys, names)
+}
+
+/// A prepared buffer that holds a whole weight in another order.
+struct Replacement {
+    key: PreparedKey,
+    order: Order,
+    dtype: DType,
+    shape: Vec<usize>,
+}
+
+/// The prepared buffers and the plain weights that a run of a plan reads.
+#[derive(Default)]
+struct PlanReads {
+    prepared: HashSet<PreparedKey>,
+    weights: HashSet<Name>,
+}
+
+impl PlanReads {
+    fn of(plan: &Plan) -> Self {
+        let mut reads = Self::default();
+        for segment in plan.program.segments() {
+            for buffer in &segment.buffers {
+                match &buffer.storage {
+                    Storage::Prepared(key) => _ = reads.prepared.insert(*key),
+                    Storage::Weight(name) => _ = reads.weights.insert(name.clone()),
+                    _ => {}
+                }
+            }
+        }
+        reads
+    }
 }

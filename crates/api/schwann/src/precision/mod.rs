@@ -62,7 +62,7 @@ impl PrecisionOptions {
         self.check_budget()?;
         let exact = match &self.samples {
             Some(_) if definition.weights != WeightFormat::F32 => {
-                return Err(Cause::Compressed(definition.weights).into());
+                return Err(Cause::AlreadyQuantized(definition.weights).into());
             }
             Some(_) => Some(Model::assemble(
                 with_precision(&definition, Precision::default()),
@@ -169,7 +169,7 @@ impl PrecisionOptions {
         if stored == WeightFormat::F32 || stored == format {
             Ok(format)
         } else {
-            Err(Cause::Compressed(stored))
+            Err(Cause::AlreadyQuantized(stored))
         }
     }
 }

@@ -158,7 +158,7 @@ impl Member {
                 let weights = follower
                     .weights
                     .get_or_insert_with(|| self.context.meter.charge(MemoryCategory::Weights));
-                weights.raise_to(Store::bytes_read(program.1.plan()).iter().sum());
+                weights.raise_to(Store::bytes_read(program.1.plan()).total());
                 follower.programs.insert(self.compiled, program);
             }
             Command::Run {
