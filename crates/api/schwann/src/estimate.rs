@@ -139,7 +139,7 @@ impl Footprint {
     /// The memory for `batch` sequences of `length` tokens each.
     pub fn memory(&self, batch: usize, length: usize) -> MemoryEstimate {
         let batch = batch as u64;
-        let bytes = self.weight_bytes as u64;
+        let weight_bytes = self.weight_bytes as u64;
         let cache_bytes = (length.div_ceil(PAGE_SIZE) as u64)
             .saturating_mul((PAGE_SIZE * self.kv_cache_bytes_per_token) as u64)
             .saturating_mul(batch);
@@ -149,7 +149,7 @@ impl Footprint {
             .saturating_mul(self.vocab_size as u64)
             .saturating_add(RUNTIME_BYTES);
         MemoryEstimate {
-            weight_bytes: bytes.total(),
+            weight_bytes,
             cache_bytes,
             other_bytes,
             total_bytes: weight_bytes

@@ -3,9 +3,9 @@
 use schwann_ir::{DType, EvalError};
 
 use crate::gather::resolve_index;
+use crate::loop_nest::{Pointers, Space};
 use crate::simd::{Isa, dispatch};
 use crate::softmax::{exponentiate, largest};
-use crate::space::{Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
 /// The logits that are exponentiated at a time.

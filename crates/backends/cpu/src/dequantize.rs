@@ -2,7 +2,7 @@
 
 use schwann_ir::{DType, EvalError};
 
-use crate::space::{Pointers, Space};
+use crate::loop_nest::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 /// Computes [`ops::Dequantize`](schwann_ir::ops::Dequantize) a block at a time. The operands are

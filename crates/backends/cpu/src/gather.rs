@@ -5,8 +5,8 @@ use std::ops::Range;
 use schwann_ir::{DType, EvalError};
 
 use crate::copy::{Matrix, copy};
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::simd::Isa;
-use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 /// Looks elements up by index.

@@ -2,7 +2,7 @@
 
 use schwann_ir::{DType, Dim, EvalError};
 
-use crate::space::{Pointers, Space};
+use crate::loop_nest::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Work};
 
 /// Fills its one operand, of `int64`, in row-major order.

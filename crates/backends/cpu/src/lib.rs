@@ -19,6 +19,7 @@ mod gather;
 mod gemm;
 mod integers;
 mod library;
+mod loop_nest;
 mod lower;
 mod map;
 mod math;
@@ -34,7 +35,6 @@ mod scatter;
 mod sequential;
 mod simd;
 mod softmax;
-mod space;
 mod stencil;
 mod winograd;
 

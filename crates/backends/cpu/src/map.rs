@@ -5,8 +5,8 @@ use std::sync::Arc;
 use schwann_ir::EvalError;
 
 use crate::copy::{Matrix, copy};
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::simd::Isa;
-use crate::space::{Axis, Pointers, Space};
 use crate::{Axes, Context, FusedExpression, Job, Kernel, Layout, Split, Work};
 
 /// Computes each element of the output from the elements of the inputs at the same index.

@@ -2,8 +2,8 @@
 
 use schwann_ir::{DType, EvalError};
 
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
-use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
 const BOXES: usize = 1;

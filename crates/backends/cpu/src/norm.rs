@@ -1,8 +1,8 @@
 //! Layer normalization and RMS normalization of contiguous rows of `f32`, and their backward pass.
 
+use crate::loop_nest::Pointers;
 use crate::rows::{GROUP, RowFunction};
 use crate::simd::{Simd, Vector, prefetch_l1};
-use crate::space::Pointers;
 use crate::{Context, Job, Kernel, Layout};
 
 /// Layer or RMS normalization. The operands are the output, the input, the gain and the bias, all

@@ -3,8 +3,8 @@
 use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, EvalError};
 
+use crate::loop_nest::{Pointers, Space};
 use crate::simd::{Isa, dispatch};
-use crate::space::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 /// Computes [`ops::Random`](schwann_ir::ops::Random). The operands are the output, the seed and the

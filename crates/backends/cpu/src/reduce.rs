@@ -4,8 +4,8 @@
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, EvalError};
 
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
-use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 /// Reduces the axes that the input, operand 1, has beyond those of the output. Its rows must be

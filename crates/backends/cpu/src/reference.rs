@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use schwann_ir::{Builder, Datum, EvalError, Graph, Op, Sizes, Tensor, Type, evaluate_node};
 
-use crate::space::Pointers;
+use crate::loop_nest::Pointers;
 use crate::{Context, Job, Kernel, Layout, Work};
 
 /// Evaluates one operator. All operands must be dense.

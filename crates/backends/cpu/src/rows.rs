@@ -3,8 +3,8 @@
 
 use schwann_ir::EvalError;
 
+use crate::loop_nest::{Pointers, Space};
 use crate::simd::{Isa, Simd, dispatch};
-use crate::space::{Pointers, Space};
 use crate::{Context, Job, Layout, Split, Work};
 
 /// Vectors in flight, to hide the latency of a running sum.

@@ -5,9 +5,9 @@ use schwann_ir::{DType, EvalError};
 
 use crate::copy::{Matrix, copy};
 use crate::gather::resolve_index;
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::sequential::{Number, Sequential, typed};
 use crate::simd::Isa;
-use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Work};
 
 /// Writes updates `[m, ..]`, operand 2, into the output `[n, ..]`, at the entries that operand 1,

@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use schwann_ir::ops::{BinaryFn, Reduction};
 use schwann_ir::{DType, EvalError};
 
-use crate::space::{Axis, Pointers, Space};
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 /// Works along the last axis of operand 1, for each index of the other axes.

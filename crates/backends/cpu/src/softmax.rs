@@ -2,10 +2,10 @@
 
 use std::f32::consts::LOG2_E;
 
+use crate::loop_nest::Pointers;
 use crate::math::{exp2_of_negative, subnormal_exp2_of_negative};
 use crate::rows::{GROUP, RowFunction};
 use crate::simd::{Group, Simd, Vector};
-use crate::space::Pointers;
 use crate::{Context, Job, Kernel, Layout};
 
 /// The softmax. The operands are the output and the input.

@@ -10,9 +10,9 @@ use schwann_ir::ops::Reduction;
 use schwann_runtime::topology::l2_cache_bytes;
 
 use crate::epilogue::{Epilogue, EpilogueSplits, PostOp, apply_post_op};
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::reduce::{combine, specialize};
 use crate::simd::{Isa, Simd, Vector, dispatch, prefetch_l1};
-use crate::space::{Axis, Pointers, Space};
 use crate::{Context, FusedExpression, Job, Kernel, Layout, Split, Work};
 
 const OUTPUT: usize = 0;

@@ -18,8 +18,8 @@ use std::sync::Arc;
 
 use schwann_ir::EvalError;
 
+use crate::loop_nest::{Axis, Pointers};
 use crate::simd::{Isa, Simd, Vector, dispatch, with_subnormals_flushed};
-use crate::space::{Axis, Pointers};
 use crate::{Context, FusedExpression, Job, Kernel, Layout, Split, Work};
 
 /// How much wider a patch is than its tile.

@@ -10,10 +10,10 @@
 //! throughout.
 #![forbid(unsafe_code)]
 
-mod assign;
 mod axes;
 mod backend;
 mod batch;
+mod device_assignment;
 mod fusion;
 mod hoist;
 mod in_place;

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use schwann_ir::{Graph, Name, Node, Op, Symbol, Value};
 use schwann_plan::{Plan, Program, Statement};
 
-use crate::assign::{Assignment, Partition};
+use crate::device_assignment::{Assignment, Partition};
 use crate::hoist::Hoister;
 use crate::in_place::{Update, update_in_place};
 use crate::lower::{GraphContext, collective_sequence, lower};

@@ -15,6 +15,7 @@ mod context;
 mod control;
 pub mod counters;
 mod device;
+mod device_state;
 mod error;
 mod executable;
 pub mod float_mode;
@@ -22,7 +23,6 @@ pub mod kernel;
 mod launch;
 mod memory;
 mod memory_plan;
-mod mirror;
 mod offload;
 mod outputs;
 mod placement;
@@ -40,10 +40,10 @@ pub use control::{Cancellation, HostBuffer, RunControl, StepTime};
 pub use device::{
     Access, Allocation, Device, DeviceBuffer, DeviceSegment, Dispatch, Inspector, RunHooks,
 };
+pub use device_state::Mirror;
 pub use error::RunError;
 pub use executable::Executable;
 pub use memory::{Workspaces, zeroed_buffer};
-pub use mirror::Mirror;
 pub use placement::Placement;
 pub use store::{BytesRead, Store};
 pub use thread_pool::{PoolGuard, for_each, on_openmp};

@@ -12,9 +12,9 @@ use schwann_ir::ops::{self, EmptyRows};
 use super::gemm::{MAX_ROWS, POST_OP_OPERAND, PanelGemm};
 use crate::copy::{Matrix, copy};
 use crate::epilogue::PostOp;
+use crate::loop_nest::{Pointers, Space, Strides};
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, with_subnormals_flushed};
 use crate::softmax::{exponentiate, largest};
-use crate::space::{Pointers, Space, Strides};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
 const OUTPUT: usize = 0;

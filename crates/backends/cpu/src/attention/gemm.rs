@@ -3,8 +3,8 @@
 use crate::copy::Matrix;
 use crate::epilogue::PostOp;
 use crate::gemm::microkernel::{self, KRun, LEFT, MR, OUTPUT, Panel, PrefetchStream, RowTable};
+use crate::loop_nest::Pointers;
 use crate::simd::{Dot, Simd};
-use crate::space::Pointers;
 
 /// The most rows of one GEMM.
 pub(super) const MAX_ROWS: usize = 4 * MR;

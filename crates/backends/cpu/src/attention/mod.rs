@@ -17,8 +17,8 @@ use schwann_ir::{DType, EvalError};
 
 use crate::copy::Matrix;
 use crate::gather::resolve_index;
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::simd::{Isa, dispatch, with_subnormals_flushed};
-use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 const OUTPUT: usize = 0;

@@ -14,8 +14,8 @@ use std::iter::zip;
 use schwann_ir::{DType, EvalError, Op};
 
 use crate::copy::{Matrix, copy};
+use crate::loop_nest::{Axis, Pointers};
 use crate::simd::{Isa, MAX_LANES, prefetch_l2};
-use crate::space::{Axis, Pointers};
 use crate::{F32, Instruction, Layout, MAX_OPERANDS, Source};
 
 /// The most elements in a tile.

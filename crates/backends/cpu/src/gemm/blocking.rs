@@ -5,7 +5,7 @@ use std::ops::Range;
 use schwann_runtime::topology::l2_cache_bytes;
 
 use super::microkernel::{KRun, LEFT, MR, OUTPUT};
-use crate::space::{Pointers, Space};
+use crate::loop_nest::{Pointers, Space};
 use crate::{Axes, F32, Split};
 
 /// The most rows in an M-block.

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::microkernel::{LEFT, OUTPUT, Rows};
 use super::{RIGHT, int16};
+use crate::loop_nest::Pointers;
 use crate::simd::{CACHE_LINE, Dot, Simd, Vector, prefetch_l1, prefetch_l2};
-use crate::space::Pointers;
 use crate::{F32, Layout, WeightEncoding};
 
 /// The index of the operand with the scales. The zero points or offsets are the next one.

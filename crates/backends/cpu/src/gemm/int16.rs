@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::RIGHT;
 use super::dequantizer::{GEMV_LOOKAHEAD, GemvLeft, MAX_TILE_VECTORS, Scales, Strip};
 use super::microkernel::{OUTPUT, Rows};
+use crate::loop_nest::Pointers;
 use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_l1};
-use crate::space::Pointers;
 
 /// The most words of K in an entry.
 pub(super) const MAX_WORDS: usize = 4;

@@ -12,8 +12,8 @@ use super::microkernel::{self, MR, Panel, PrefetchStream, RowTable, Rows};
 use super::unpacked::Unpacked;
 use super::{Algorithm, RIGHT, RightOperand};
 use crate::epilogue::{Epilogue, PostOp};
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::simd::{Dot, Isa, dispatch, unless_subnormal, with_subnormals_flushed};
-use crate::space::{Axis, Pointers, Space};
 use crate::{Job, MAX_OPERANDS, Split, Work};
 
 type Table = RowTable<MC, MAX_OPERANDS>;

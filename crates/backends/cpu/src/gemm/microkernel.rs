@@ -9,8 +9,8 @@
 use std::ops::Range;
 
 use crate::epilogue::{PostOp, apply_post_op};
+use crate::loop_nest::{Pointers, Space};
 use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_l1, prefetch_l2};
-use crate::space::{Pointers, Space};
 use crate::{MAX_OPERANDS, Split};
 
 /// The rows of a tile. With four vectors across, six rows take 24 of the 32 registers of AVX-512

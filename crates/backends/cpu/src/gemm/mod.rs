@@ -25,7 +25,7 @@ use schwann_plan::RightLayout;
 use unpacked::Unpacked;
 
 use crate::epilogue::{EpilogueSplits, PostOp};
-use crate::space::{Axis, Space};
+use crate::loop_nest::{Axis, Space};
 use crate::{Axes, Context, DotType, F32, FusedExpression, Job, Kernel, Layout};
 
 const RIGHT: usize = 2;

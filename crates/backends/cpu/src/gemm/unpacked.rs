@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::RIGHT;
 use super::microkernel::{LEFT, OUTPUT, Rows};
 use crate::copy::{Matrix, copy};
+use crate::loop_nest::Pointers;
 use crate::simd::{Isa, Simd, Vector};
-use crate::space::Pointers;
 use crate::{F32, Layout};
 
 /// The strides of a right operand `[batch.., K, N]`, in bytes.

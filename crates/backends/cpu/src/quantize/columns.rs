@@ -6,8 +6,8 @@ use schwann_ir::{DType, EvalError};
 
 use super::{Grid, ScaleRule};
 use crate::copy::Matrix;
+use crate::loop_nest::{Pointers, Space};
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_l2};
-use crate::space::{Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
 /// The most columns in a chunk. Their sums stay in the L1 cache, and each row is long enough to

@@ -13,9 +13,9 @@ pub use columns::QuantizeColumns;
 use hadamard::{SIGNS, rotate};
 use schwann_ir::{DType, EvalError};
 
+use crate::loop_nest::{Axis, Pointers, Space};
 use crate::rows::RowFunction;
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_l1};
-use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Grid, Job, Kernel, Layout, Norm, Split, Work};
 
 /// The narrowest rotation that the kernels have, and the widest.

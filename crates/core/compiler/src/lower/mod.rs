@@ -33,8 +33,8 @@ use schwann_ir::{Graph, Name, Node, Op, Value};
 use schwann_plan::{Compute, Location, Segment, View};
 pub use uses::Uses;
 
-use crate::assign::Assignment;
 use crate::backend::can_lower;
+use crate::device_assignment::Assignment;
 use crate::fusion::{Fusion, Group};
 use crate::{Backends, Precision};
 

@@ -20,11 +20,11 @@ mod dequantize;
 mod elementwise;
 mod matmul;
 mod movement;
-mod order;
 mod properties;
 mod random;
 mod reduce;
 mod sequence;
+mod sort_scatter;
 mod source;
 mod training;
 
@@ -46,7 +46,6 @@ pub use elementwise::{
 };
 pub use matmul::{Conv, MatMul};
 pub use movement::{Broadcast, Concat, Detach, Gather, Pad, Reshape, Slice, Transpose, Windows};
-pub use order::{ArgSort, NonMaxSuppression, Scatter, Update};
 pub use properties::{HalfFloats, Kind};
 pub use random::{Random, RandomStream, RngCounter};
 pub use reduce::{Reduce, Reduction, Scan, ScanReduction};
@@ -54,6 +53,7 @@ pub use sequence::{
     ConcatFromSequence, SequenceAppend, SequenceAt, SequenceConstruct, SequenceErase,
     SequenceInsert, SequenceLength, SplitToSequence,
 };
+pub use sort_scatter::{ArgSort, NonMaxSuppression, Scatter, Update};
 pub use source::{Const, Iota, Param, SizeValues};
 pub use training::{AttentionBackward, CrossEntropy, GeluDerivative, NormBackward};
 

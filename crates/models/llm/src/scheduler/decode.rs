@@ -3,8 +3,8 @@
 
 use std::collections::VecDeque;
 
-use super::plan::Plan;
 use super::request::RequestKey;
+use super::schedule::Plan;
 use super::{MAX_SEQUENCES, Scheduler, SequenceId};
 
 /// The sequences of one request that have not been scheduled in this step.

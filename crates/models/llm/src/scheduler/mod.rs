@@ -1,18 +1,18 @@
 //! The scheduler: continuous batching with chunked prefill.
 //!
 //! Sequences join and leave between steps. Each belongs to a request, and requests share the
-//! resources evenly, however many sequences each has. A step is planned (`plan`) by sharing out the
-//! prefill token budget (`prefill`) and then the decode slots (`decode`). Each sequence in the plan
-//! gets its pages of the KV cache, from other sequences if need be (`preemption`). The plan then
-//! becomes the input tensors of one run of the model (`inputs`).
+//! resources evenly, however many sequences each has. A step is planned (`schedule`) by sharing out
+//! the prefill token budget (`prefill`) and then the decode slots (`decode`). Each sequence in the
+//! plan gets its pages of the KV cache, from other sequences if need be (`preemption`). The plan
+//! then becomes the input tensors of one run of the model (`inputs`).
 
 mod decode;
 mod error;
 mod inputs;
-mod plan;
 mod preemption;
 mod prefill;
 mod request;
+mod schedule;
 mod sequence;
 
 use std::collections::BTreeMap;

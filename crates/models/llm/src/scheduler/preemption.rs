@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use schwann_checkpoint::PAGE_SIZE;
 
-use super::plan::Plan;
 use super::request::SequencesByRequest;
+use super::schedule::Plan;
 use super::{Scheduler, SequenceId};
 use crate::kv_cache::PageCopy;
 

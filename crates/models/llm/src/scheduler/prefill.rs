@@ -4,8 +4,8 @@
 //! waits for a long one. The rest goes round-robin, so a long prompt never starves. Within a
 //! request the oldest sequences go first, so that the others take no pages yet.
 
-use super::plan::Plan;
 use super::request::RequestKey;
+use super::schedule::Plan;
 use super::{MAX_SEQUENCES, PREFILL_TOKENS, Scheduler, SequenceId};
 
 /// Attention makes a prompt's tokens slower as it goes on. While other requests wait for the step,
