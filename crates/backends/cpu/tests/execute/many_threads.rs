@@ -260,7 +260,7 @@ fn reductions() {
     check("pool_", |case| {
         input(case, &[500, 100, 100]).reduce(Reduction::Sum, &[1])
     });
-    check("running_", |case| input(case, &[500, 300]).cumsum(1));
+    check("scan_", |case| input(case, &[500, 300]).cumsum(1));
 }
 
 #[test]
