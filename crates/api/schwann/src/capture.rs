@@ -38,7 +38,7 @@ pub fn aten_operators() -> Vec<&'static str> {
 
 /// For each node of a graph in [`Dialect::Aten`], why it cannot be imported, or `None` if it can.
 pub fn aten_obstacles(text: &str) -> Result<Vec<Option<String>>, Error> {
-    Ok(schwann_torch::obstacles(text).map_err(Cause::Aten)?)
+    Ok(schwann_torch::obstacles(text).map_err(Cause::model)?)
 }
 
 /// Calls `work`, whose runs use the threads of OpenMP instead of schwann's own thread pool, if the
@@ -68,10 +68,12 @@ impl Program {
             .iter()
             .map(|(name, tensor)| (name.as_str().into(), tensor.0.clone()))
             .collect();
-        Ok(match self.dialect {
-            Dialect::Aten => schwann_torch::import(&self.text, weights)?,
-            Dialect::StableHlo => schwann_stablehlo::import(&self.text, weights)?,
-        })
+        match self.dialect {
+            Dialect::Aten => schwann_torch::import(&self.text, weights).map_err(Cause::model),
+            Dialect::StableHlo => {
+                schwann_stablehlo::import(&self.text, weights).map_err(Cause::model)
+            }
+        }
     }
 }
 

@@ -138,7 +138,7 @@ impl PlacementOptions {
         {
             return Err(Cause::NotOnGpu);
         }
-        schwann_wgpu::open(index).map(Some).map_err(Cause::Gpu)
+        crate::gpu::open(index).map(Some)
     }
 
     /// Divides the cores among the replicas and stages. Also gives the threads of each stage.

@@ -16,7 +16,7 @@ use schwann_runtime::ExecutionContext;
 use crate::error::Cause;
 use crate::precision::PrecisionOptions;
 use crate::source::Source;
-use crate::tasks::Overrides;
+use crate::task_config::Overrides;
 use crate::{Error, Model, Options};
 
 pub(crate) struct Defaults {
@@ -116,6 +116,7 @@ impl Defaults {
                 path.parent(),
             ),
             Source::Bytes(bytes) => (bytes.clone(), None),
+            #[cfg(feature = "frameworks")]
             Source::Captured(_) => unreachable!("only ONNX gives inputs a default"),
         };
         schwann_onnx::import_with(bytes, folder, &context.operators, overridden)

@@ -1,10 +1,10 @@
 //! The one error type of the public interface, and every cause that it can have.
 
 use std::any::Any;
-use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fmt, io};
 
 use schwann_compiler::WeightFormat;
 use schwann_ir::{DType, EvalError, List, Name, TensorError, TypeError};
@@ -66,7 +66,7 @@ impl Error {
             Ranks(schwann_comm::Error::Setting(_)) => ErrorKind::Option,
             Collective(error) => error.kind(),
             CompileCache(error) => error.kind(),
-            Gpu(schwann_wgpu::Error::NoSuchGpu { .. }) => ErrorKind::Option,
+            Classified(error) => error.kind,
             Prepare(RunError::Eval(EvalError::OutOfMemory(_)) | RunError::Device(_)) => {
                 ErrorKind::System
             }
@@ -75,11 +75,8 @@ impl Error {
                     RunError::Eval(EvalError::OutOfMemory(_)) | RunError::Device(_) | RunError::Ranks(_),
                 ..
             } => ErrorKind::System,
-            Task(problem) => problem.kind(),
-            Train(error) => error.kind(),
-            Generation(failure) => crate::llm::kind_of(failure),
 
-            Ranks(_) | NoThread(_) | Write { .. } | Gpu(_) | Cache(_) => ErrorKind::System,
+            Ranks(_) | NoThread(_) | Write { .. } => ErrorKind::System,
             RankCount(_)
             | OtherDegree { .. }
             | SecondModel
@@ -93,7 +90,6 @@ impl Error {
             | Indivisible { .. }
             | NotForLanguage
             | NotOnGpu
-            | FormatOnGpu(_)
             | CacheSetting(_)
             | NamedLikeSource(_)
             | UnknownOption { .. }
@@ -101,7 +97,6 @@ impl Error {
             | UnknownChoice(_)
             | TypeWithoutCast
             | LanguageSamples
-            | EmptyCache
             | Budget(_)
             | BudgetWithoutSamples
             | AlreadyQuantized(_)
@@ -116,16 +111,11 @@ impl Error {
             | Prepare(_)
             | SourceChanged(_)
             | OverBudget { .. }
-            | Aten(_)
-            | StableHlo(_)
-            | Checkpoint(_)
-            | NotLanguage
             | IsLanguage
             | PlainFolder(_)
             | ArtifactBytes(_)
             | Library { .. }
-            | NotLoaded(_)
-            | Hub(_) => ErrorKind::Model,
+            | NotLoaded(_) => ErrorKind::Model,
             Tensor(_)
             | UnknownInput { .. }
             | RepeatedInput(_)
@@ -134,7 +124,6 @@ impl Error {
             | UnknownOutput { .. }
             | NoRoom { .. }
             | Inseparable { .. }
-            | Data(_)
             | NoSamples
             | BlankSamples
             | Unrepeatable
@@ -145,7 +134,6 @@ impl Error {
             | OutsideLimit { .. }
             | Run { .. } => ErrorKind::Input,
             Panicked | Bug(_) => ErrorKind::Bug,
-            DownloadCancelled(_) => ErrorKind::Cancelled,
             Overwritten(_) => ErrorKind::Overwritten,
         }
     }
@@ -159,6 +147,8 @@ impl From<Cause> for Error {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
+    #[error(transparent)]
+    Classified(Classified),
     #[error("cannot use {0} threads; choose from 1 to {max}", max = crate::context::MAX_THREADS)]
     Threads(usize),
     #[error(transparent)]
@@ -173,14 +163,10 @@ pub(crate) enum Cause {
         replicas: usize,
         stages: usize,
     },
-    #[error(transparent)]
-    Gpu(schwann_wgpu::Error),
     #[error(
         "replicas, stages and ranks divide the cores of CPUs; leave them out, or use the device `cpu`"
     )]
     NotOnGpu,
-    #[error("a GPU does not train in `{0}`; choose the auto-cast type `auto`, `fp16` or `bf16`")]
-    FormatOnGpu(&'static str),
     #[error(
         "a language model has no replicas, stages or timeout; open it several times, each on its own cores"
     )]
@@ -255,15 +241,7 @@ pub(crate) enum Cause {
     NamedLikeSource(PathBuf),
 
     #[error(transparent)]
-    Hub(schwann_checkpoint::hub::Error),
-    #[error(transparent)]
-    DownloadCancelled(schwann_checkpoint::hub::Error),
-    #[error(transparent)]
     Import(schwann_onnx::ImportError),
-    #[error(transparent)]
-    Aten(#[from] schwann_torch::ImportError),
-    #[error(transparent)]
-    StableHlo(#[from] schwann_stablehlo::ImportError),
     #[error("cannot open `{}`: {error}", path.display())]
     Artifact {
         path: PathBuf,
@@ -288,10 +266,6 @@ pub(crate) enum Cause {
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
 
-    #[error(transparent)]
-    Checkpoint(schwann_checkpoint::Error),
-    #[error("this is not a language model; give the checkpoint, GGUF file or artifact of one")]
-    NotLanguage,
     #[error(
         "this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`"
     )]
@@ -300,18 +274,6 @@ pub(crate) enum Cause {
         "samples cannot measure a language model; compile it without them, and compare its logits"
     )]
     LanguageSamples,
-    #[error("the cache cannot hold 0 tokens; give more")]
-    EmptyCache,
-    #[error(transparent)]
-    Cache(schwann_llm::SchedulerError),
-    #[error(transparent)]
-    Generation(schwann_llm::Error),
-    #[error(transparent)]
-    Task(crate::tasks::TaskError),
-    #[error(transparent)]
-    Data(crate::data::DataError),
-    #[error(transparent)]
-    Train(crate::train::TrainError),
 
     #[error("there are no samples; give at least one")]
     NoSamples,
@@ -413,6 +375,40 @@ pub(crate) enum Cause {
 }
 
 /// Lists `names` after `introduction`, or says that there are none.
+impl Cause {
+    /// An error whose type this module does not know, such as that of an optional feature.
+    pub(crate) fn of_kind(kind: ErrorKind, error: impl Into<BoxedError>) -> Self {
+        let error = error.into();
+        Self::Classified(Classified { kind, error })
+    }
+
+    /// As [`Cause::of_kind`], for a model that is missing, damaged or unsupported.
+    pub(crate) fn model(error: impl Into<BoxedError>) -> Self {
+        Self::of_kind(ErrorKind::Model, error)
+    }
+}
+
+type BoxedError = Box<dyn std::error::Error + Send + Sync>;
+
+/// An error of any type, with its kind.
+#[derive(Debug)]
+pub(crate) struct Classified {
+    kind: ErrorKind,
+    error: BoxedError,
+}
+
+impl fmt::Display for Classified {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for Classified {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
+
 fn choices(introduction: &str, names: &[String]) -> String {
     if names.is_empty() {
         "it has none".into()

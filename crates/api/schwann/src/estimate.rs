@@ -24,6 +24,7 @@ use serde::Serialize;
 
 use crate::context::MAX_RANKS;
 use crate::error::Cause;
+use crate::llm::model::{kv_cache_dtype, not_language, page_bytes, state_sizes};
 use crate::system::Roofline;
 use crate::{Error, Options, language};
 
@@ -109,15 +110,15 @@ impl Footprint {
         let machine = options.context()?.machine;
         let format = options.precision.weights(WeightFormat::F32)?;
         let is_quantized = matches!(format, WeightFormat::Int8 | WeightFormat::Int4);
-        let cache = language::kv_cache_dtype(is_quantized);
+        let cache = kv_cache_dtype(is_quantized);
         let precision = language::default_precision(is_quantized);
         let (whole, config) =
-            schwann_architectures::outline(path.as_ref(), cache).map_err(Cause::Checkpoint)?;
+            schwann_architectures::outline(path.as_ref(), cache).map_err(Cause::model)?;
         let graph = first_shard(&quantized_graph(&whole, format), options.degree())?;
         let backends = Backends::host_only(machine.kernels.backend());
         let plan = schwann_compiler::plan(&graph, backends, &precision);
         let bytes = Store::bytes_read(&plan);
-        let state_sizes = language::state_sizes(&graph).ok_or(Cause::NotLanguage)?;
+        let state_sizes = state_sizes(&graph).ok_or_else(not_language)?;
         let demand = Demand::of(&plan, &one_token(&graph), machine).map_err(Cause::Prepare)?;
         let segments = plan.program.segments();
         Ok(Self {
@@ -129,7 +130,7 @@ impl Footprint {
             vocab_size: config.vocab_size,
             weight_bytes: bytes.total(),
             streamed_bytes: bytes.prepared,
-            kv_cache_bytes_per_token: language::page_bytes(&state_sizes) / PAGE_SIZE,
+            kv_cache_bytes_per_token: page_bytes(&state_sizes) / PAGE_SIZE,
             flops_per_token: matmul_flops_per_row(&graph),
             has_double_rate: is_quantized && Isa::of(machine).target().has_int16_vnni(),
             steps: segments.iter().map(|segment| segment.steps.len()).sum(),

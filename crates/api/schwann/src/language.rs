@@ -1,121 +1,13 @@
-//! Opens language models. They are compiled like any other model, and the KV cache is the graph's
-//! state.
+//! What every compiled model is asked about being a language model. The module `llm` runs one.
 
-use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use schwann_checkpoint::graph_inputs::{DECODER, ENCODER};
+use schwann_compiler::{Format, Precision};
+use schwann_ir::Datum;
 
-use schwann_checkpoint::graph_inputs::{DECODER, ENCODER, PAGE_COUNT};
-use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
-use schwann_compiler::{Format, Precision, WeightFormat};
-use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
-use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
-use schwann_runtime::counters::MemoryCategory;
-use schwann_runtime::{ExecutionContext, Mirror, RunControl};
+use crate::Model;
 
-use crate::error::Cause;
-use crate::tensor_parallel::Paging;
-use crate::{Error, Model, Options, Tensor, Value};
-
-/// The key of a language model's [`ModelConfig`] in an artifact's metadata.
+/// The key of a language model's `ModelConfig` in an artifact's metadata.
 pub(crate) const MODEL_CONFIG: &str = "language";
-
-/// A compiled language model, and the scheduler that batches tokens for it.
-pub(crate) struct Language {
-    pub model: Arc<Model>,
-    pub scheduler: Scheduler,
-}
-
-/// Allocates the KV cache of `model`, and makes the scheduler that runs its forward pass.
-pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
-    let model = Arc::new(model);
-    let config = model
-        .definition
-        .metadata
-        .get(MODEL_CONFIG)
-        .and_then(|config| serde_json::from_value::<ModelConfig>(config.clone()).ok());
-    let (config, whole) = config
-        .zip(state_sizes(&model.definition.graph))
-        .ok_or(Cause::NotLanguage)?;
-    let tokens = match options.cache_tokens {
-        Some(0) => return Err(Cause::EmptyCache.into()),
-        Some(tokens) => tokens,
-        None => default_cache_tokens(&config, page_bytes(&whole), model.context.device.is_some()),
-    };
-    let shared = model.usual.sharded.as_ref();
-    let states = shared
-        .and_then(|shared| state_sizes(&shared.graph))
-        .unwrap_or(whole.clone());
-    let bytes_per_page = page_bytes(
-        if shared.is_some_and(|shared| shared.leader.has_all_ranks()) {
-            &whole
-        } else {
-            &states
-        },
-    );
-    let mirrors = Mutex::new(Vec::from_iter(
-        states.iter().map(|&size| (Mirror::of_zeros(), size)),
-    ));
-    let cache = KvCacheConfig {
-        tensors: states,
-        tokens,
-        prefix_caching: options.prefix_cache.unwrap_or(true),
-    };
-
-    let runner = model.clone();
-    let used = Mutex::new(model.context.meter.charge(MemoryCategory::KvCache));
-    let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
-                        cache: &mut [&mut [u8]],
-                        copied: &[PageCopy]| {
-        // Pages come into use in order, and cost memory from then on.
-        let slots = inputs
-            .iter()
-            .filter(|(name, _)| [DECODER.slots, ENCODER.slots].contains(name))
-            .flat_map(|(_, slots)| slots.ints());
-        let pages = slots.max().map_or(0, |last| last as usize / PAGE_SIZE + 1);
-        used.lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .raise_to(pages * bytes_per_page);
-
-        let inputs = inputs
-            .into_iter()
-            .map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor))))
-            .collect();
-        let start = Instant::now();
-        let paging = Paging {
-            pages: tokens.div_ceil(PAGE_SIZE),
-            copied: copied.to_vec(),
-        };
-        let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
-        for (mirror, size) in mirrors.iter_mut().filter(|_| !copied.is_empty()) {
-            mirror
-                .copy_within(&size.copy_offsets(paging.pages, copied), size.page_bytes)
-                .map_err(|error| error.to_string())?;
-        }
-        let (mut state, mut mirrors): (Vec<_>, Vec<_>) = cache
-            .iter_mut()
-            .zip(mirrors.iter_mut())
-            .map(|(bytes, (mirror, _))| (&mut **bytes, mirror))
-            .unzip();
-        let control = RunControl {
-            state: &mut state,
-            mirrors: &mut mirrors,
-            ..RunControl::default()
-        };
-        let outputs = runner.compute_paged(inputs, control, paging);
-        runner.count(start, &outputs);
-        Ok(outputs
-            .map_err(|error| error.to_string())?
-            .get("logits")
-            .ok_or("the model gives no logits")?
-            .0
-            .clone())
-    };
-    Ok(Language {
-        scheduler: Scheduler::new(config, Box::new(forward), &cache).map_err(Cause::Cache)?,
-        model,
-    })
-}
 
 /// The name that profiles give a run of `model` on `inputs`: `prefill`, `decode`, or `run` if it is
 /// not a language model.
@@ -137,12 +29,6 @@ pub(crate) fn phase(model: &Model, inputs: &[Datum]) -> &'static str {
     }
 }
 
-/// The type of the KV cache, unless the checkpoint decides. Quantized weights get `bfloat16`, whose
-/// error is small beside their own.
-pub(crate) fn kv_cache_dtype(is_quantized: bool) -> Option<DType> {
-    is_quantized.then_some(DType::BF16)
-}
-
 /// The precision of a language model whose options ask for none. Quantized weights get `int16`
 /// arithmetic, whose error is small beside their own.
 pub(crate) fn default_precision(is_quantized: bool) -> Precision {
@@ -151,63 +37,4 @@ pub(crate) fn default_precision(is_quantized: bool) -> Precision {
         precision.weighted = Format::Auto;
     }
     precision
-}
-
-/// Imports the checkpoint or the GGUF file at `path`, and compiles it.
-pub(crate) fn compile(
-    path: &Path,
-    options: &Options,
-    context: &ExecutionContext,
-) -> Result<Model, Error> {
-    let quantizes = matches!(
-        options.precision.weights,
-        Some(WeightFormat::Int8 | WeightFormat::Int4)
-    );
-    let (module, config) = schwann_architectures::import(path, kv_cache_dtype(quantizes))
-        .map_err(Cause::Checkpoint)?;
-    let mut nodes = module.graph.nodes().iter();
-    let is_quantized = quantizes || nodes.any(|node| matches!(node.op, Op::Dequantize(_)));
-    let config = serde_json::to_value(config).expect("it is plain data");
-    let metadata = [(MODEL_CONFIG.into(), config)].into();
-    let precision = default_precision(is_quantized);
-    Model::from_module(module, metadata, precision, options, context)
-}
-
-/// The size of each tensor of the KV cache, or `None` if `graph` is not a language model's.
-pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<KvTensorSize>> {
-    let mut inputs = graph.inputs().iter();
-    let page_count = inputs.find(|port| &*port.name == PAGE_COUNT)?;
-    let pages = graph.ty(page_count.value).shape.get(1)?;
-    let mut sizes = Sizes::default();
-    sizes.set(Dim::as_symbol(pages)?, 1);
-    let states = graph.state().into_iter().map(|state| {
-        let ty = graph.ty(state.before);
-        let [heads, tokens, head_dim] = ty.eval_shape(&sizes).ok()?[..] else {
-            return None;
-        };
-        Some(KvTensorSize {
-            heads,
-            page_bytes: tokens * head_dim * ty.dtype.size(),
-        })
-    });
-    states.collect()
-}
-
-/// The memory of one page, summed over the tensors of the KV cache.
-pub(crate) fn page_bytes(states: &[KvTensorSize]) -> usize {
-    states
-        .iter()
-        .map(|state| state.heads * state.page_bytes)
-        .sum()
-}
-
-/// Room for several whole contexts, as far as a bounded amount of memory allows.
-fn default_cache_tokens(config: &ModelConfig, page_bytes: usize, is_on_gpu: bool) -> usize {
-    const CONTEXTS: usize = 16;
-    const MIN_TOKENS: usize = 8192;
-    // A GPU commits all of it at once.
-    let bytes: usize = if is_on_gpu { 512 << 20 } else { 2 << 30 };
-    let fitting = bytes / page_bytes.max(1) * PAGE_SIZE;
-    let useful = config.context_length.saturating_mul(CONTEXTS);
-    fitting.max(MIN_TOKENS).min(useful.max(2 * PAGE_SIZE))
 }

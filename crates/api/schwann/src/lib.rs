@@ -13,23 +13,47 @@
 //! ```
 //!
 //! This crate is the whole public Rust interface. The crates below it may change in any release.
+//!
+//! # Cargo features
+//!
+//! All are on by default. With `default-features = false`, the crate compiles, saves, loads, runs
+//! and profiles ONNX models and artifacts on the CPU. A model or an option that needs a feature
+//! that is off gives an error that names the feature.
+//!
+//! | Feature | What it adds | Also turns on |
+//! |---|---|---|
+//! | `gpu` | The [device](Options::device) `gpu`, and [`system::gpus`] | |
+//! | `hub` | Downloading a model by its [hub id](hub) | |
+//! | `s3` | A compile [`cache`] in an S3 bucket | |
+//! | `frameworks` | StableHLO files, and [`capture`] for PyTorch, JAX and TensorFlow | |
+//! | `tasks` | [`Model::embed`], `classify` and `rerank`, and the checkpoints of encoders | |
+//! | `images` | Decoding the files given to [`Input::image`] | `tasks` |
+//! | `data` | Reading documents, NumPy files and samples: [`data`], [`Samples::open`] | `tasks` |
+//! | `llm` | [`LLM`], [`estimate`], and the checkpoints and GGUF files of language models | `tasks` |
+//! | `train` | [`train`], and [`analyze::training_blockers`] | `data`, `frameworks`, `images` |
 // So that what is `pub` here is what users can name.
 #![warn(unreachable_pub)]
 
 pub mod analyze;
 pub mod cache;
+#[cfg(feature = "frameworks")]
 pub mod capture;
 mod context;
 mod counters;
 mod custom;
+#[cfg(feature = "data")]
 pub mod data;
 mod defaults;
 mod describe;
 pub mod distributed;
 mod error;
+#[cfg(feature = "llm")]
 pub mod estimate;
+mod features;
+mod gpu;
 pub mod hub;
 mod language;
+#[cfg(feature = "llm")]
 mod llm;
 mod log;
 mod model;
@@ -44,11 +68,14 @@ mod signature;
 mod source;
 mod synthetic_inputs;
 pub mod system;
+mod task_config;
+#[cfg(feature = "tasks")]
 mod tasks;
 mod tensor;
 mod tensor_parallel;
 mod tensorboard;
 pub mod text;
+#[cfg(feature = "train")]
 pub mod train;
 mod value;
 
@@ -60,6 +87,7 @@ pub use custom::{Call, Operator, OperatorError};
 pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
 use error::Cause;
 pub use error::{Error, ErrorKind};
+#[cfg(feature = "llm")]
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;
 pub use options::{OptionGroup, OptionSpec, OptionType, OptionValue, Options};
@@ -68,6 +96,7 @@ pub use profile::recorder::{Profile, Profiler, RunProfile, StepProfile, Temporar
 pub use running::Pending;
 pub use schwann_ir::{DType, Element};
 use source::Source;
+#[cfg(feature = "tasks")]
 pub use tasks::{Input, Prediction, PredictionKind, PredictionStream, Task};
 pub use tensor::Tensor;
 pub use value::{Outputs, Value};
@@ -88,6 +117,8 @@ pub fn compile(model: impl AsRef<Path>, options: &Options) -> Result<Model, Erro
     {
         return load(path, options);
     }
+    // Before the lookup, so that the answer does not depend on what another build has cached.
+    features::check_model(path)?;
     with_context(Some(path), options, |context| {
         cache::compile(&Source::File(path.into()), options, context)
     })

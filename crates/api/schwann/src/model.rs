@@ -19,9 +19,8 @@ use crate::error::Cause;
 use crate::running::{Batching, RunOptions};
 use crate::signature::Signature;
 use crate::source::Source;
-use crate::tasks::Tasks;
 use crate::tensor_parallel::{Leader, Paging, ShardedGraph};
-use crate::{CacheInfo, Error, Options, custom};
+use crate::{CacheInfo, Error, Options, custom, features};
 
 pub(crate) type Metadata = BTreeMap<String, serde_json::Value>;
 
@@ -46,7 +45,8 @@ pub struct Model {
     pub(crate) defaults: Option<Defaults>,
     pub(crate) batching: Batching,
     pub(crate) _weights: Option<Charge>,
-    pub(crate) tasks: Tasks,
+    #[cfg(feature = "tasks")]
+    pub(crate) tasks: crate::tasks::Tasks,
 }
 
 /// The model compiled under one set of assumptions.
@@ -212,6 +212,9 @@ impl Model {
         options: &Options,
         context: &ExecutionContext,
     ) -> Result<Self, Error> {
+        if !cfg!(feature = "llm") && !definition.graph.state().is_empty() {
+            return Err(Cause::model(features::lacking("llm", "a language model")).into());
+        }
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
         options.task_overrides.apply(&mut definition)?;
@@ -242,11 +245,11 @@ impl Model {
                 assemble,
             )?
             .with_run_options(options)?;
-        if options.task_overrides.is_empty() {
-            Ok(model)
-        } else {
-            model.checked()
+        #[cfg(feature = "tasks")]
+        if !options.task_overrides.is_empty() {
+            return model.checked();
         }
+        Ok(model)
     }
 
     /// Applies the options that change nothing of what was compiled.
@@ -318,7 +321,8 @@ impl Model {
             state,
             inputs,
             outputs,
-            tasks: Tasks::of(&definition),
+            #[cfg(feature = "tasks")]
+            tasks: crate::tasks::Tasks::of(&definition),
             definition,
             provenance: None,
             cached: None,

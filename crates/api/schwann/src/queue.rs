@@ -5,7 +5,7 @@
 //! there are jobs, and results come as futures that need no particular executor.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{mem, process, thread};
 
@@ -88,6 +88,7 @@ impl<R: BatchRunner> Queue<R> {
 
     /// Runs `job` on this thread if fewer than `concurrency` batches are under way, which saves a
     /// lone caller the start of a thread. Otherwise queues it and waits.
+    #[cfg(any(test, feature = "tasks"))]
     pub(crate) fn run_blocking(self: &Arc<Self>, job: R::Job, concurrency: usize) -> Outcome<R> {
         let mut state = self.state();
         if state.running >= concurrency {
@@ -107,7 +108,7 @@ impl<R: BatchRunner> Queue<R> {
             self.spawn_worker();
         }
         Ok(outputs
-            .unwrap_or_else(|panic| resume_unwind(panic))?
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?
             .remove(0))
     }
 

@@ -7,10 +7,9 @@ use bytes::Bytes;
 use schwann_compiler::Precision;
 use schwann_runtime::ExecutionContext;
 
-use crate::capture::Program;
 use crate::error::Cause;
 use crate::model::Metadata;
-use crate::{Error, Model, Options, language, tasks};
+use crate::{Error, Model, Options, task_config};
 
 #[derive(Clone)]
 pub(crate) enum Source {
@@ -18,7 +17,8 @@ pub(crate) enum Source {
     File(PathBuf),
     /// An ONNX model.
     Bytes(Bytes),
-    Captured(Program),
+    #[cfg(feature = "frameworks")]
+    Captured(crate::capture::Program),
 }
 
 impl Source {
@@ -28,11 +28,12 @@ impl Source {
         context: &ExecutionContext,
     ) -> Result<Model, Error> {
         let mut module = match self {
+            #[cfg(feature = "tasks")]
             Self::File(folder) if schwann_architectures::is_encoder(folder) => {
                 let mut module =
-                    schwann_architectures::import_encoder(folder).map_err(Cause::Checkpoint)?;
+                    schwann_architectures::import_encoder(folder).map_err(Cause::model)?;
                 let metadata =
-                    tasks::read_metadata(folder, &mut module).map_err(Cause::Checkpoint)?;
+                    task_config::read_metadata(folder, &mut module).map_err(Cause::model)?;
                 return Model::from_module(
                     module,
                     metadata,
@@ -42,14 +43,16 @@ impl Source {
                 )?
                 .checked();
             }
+            #[cfg(feature = "llm")]
             Self::File(path) if schwann_checkpoint::is_checkpoint(path) => {
-                return language::compile(path, options, context);
+                return crate::llm::model::compile(path, options, context);
             }
             Self::File(folder) if folder.is_dir() => {
                 return Err(Cause::PlainFolder(folder.clone()).into());
             }
+            #[cfg(feature = "frameworks")]
             Self::File(path) if schwann_stablehlo::is_stablehlo(path) => {
-                schwann_stablehlo::import_file(path).map_err(Cause::StableHlo)?
+                schwann_stablehlo::import_file(path).map_err(Cause::model)?
             }
             Self::File(path) => {
                 schwann_onnx::import(path, &context.operators).map_err(Cause::Import)?
@@ -61,12 +64,13 @@ impl Source {
                 &Default::default(),
             )
             .map_err(Cause::Import)?,
+            #[cfg(feature = "frameworks")]
             Self::Captured(program) => program.import()?,
         };
         let defaults = std::mem::take(&mut module.defaults);
         let metadata = match self {
-            Self::File(path) => tasks::read_metadata_or_reason(path, &mut module),
-            Self::Bytes(_) | Self::Captured(_) => Metadata::new(),
+            Self::File(path) => task_config::read_metadata_or_reason(path, &mut module),
+            _ => Metadata::new(),
         };
         Model::from_module(module, metadata, Precision::default(), options, context)?
             .with_defaults(defaults, self, options)

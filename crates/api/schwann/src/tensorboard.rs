@@ -154,6 +154,7 @@ impl Value {
     }
 
     /// The distribution of the finite ones among `numbers`.
+    #[cfg(feature = "train")]
     pub(crate) fn histogram(
         tag: impl Into<String>,
         numbers: impl Iterator<Item = f64> + Clone,

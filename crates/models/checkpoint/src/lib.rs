@@ -18,6 +18,7 @@ pub mod hub;
 pub mod json;
 mod model_config;
 mod model_files;
+pub mod model_name;
 mod sources;
 mod tensor_file;
 mod tensors;

@@ -1,18 +1,24 @@
 //! A model's inputs: reads texts, images and NumPy's arrays from files, and turns texts into tokens
 //! and images into pixels as the model was trained to see them.
 //!
-//! The feature `text` adds the tokenizer, and `images` the decoders of image files.
+//! The feature `files` adds the readers of documents and arrays, `text` the tokenizer, and `images`
+//! the decoders of image files.
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "files")]
 pub mod documents;
+#[cfg(feature = "files")]
 pub mod npy;
+#[cfg(feature = "files")]
 pub mod npz;
+#[cfg(feature = "files")]
 mod numpy_error;
 mod rgb_image;
 pub mod task_config;
 #[cfg(feature = "text")]
 mod tokenizer;
 
+#[cfg(feature = "files")]
 pub use numpy_error::NumpyError;
 pub use rgb_image::RgbImage;
 #[cfg(feature = "text")]
@@ -48,6 +54,9 @@ pub enum Error {
     /// The data is not in a format that is read.
     #[error("{0}; give a JPEG, PNG, WebP, GIF or BMP file")]
     Format(String),
+    /// The decoders were not built.
+    #[error("an image file needs the Cargo feature `images`, which this build of schwann lacks")]
+    NoDecoders,
     /// The decoder refuses a file.
     #[error("the image is damaged or cut short: {0}")]
     Damaged(String),

@@ -217,6 +217,7 @@ fn key(
     match source {
         Source::File(_) => {}
         Source::Bytes(bytes) => bytes.hash(&mut digest),
+        #[cfg(feature = "frameworks")]
         Source::Captured(program) => program.hash(&mut digest),
     }
     if let Some(samples) = &options.precision.samples {
@@ -252,6 +253,7 @@ fn label(source: &Source, options: &Options) -> String {
             .display()
             .to_string(),
         Source::Bytes(_) => "a model from memory".into(),
+        #[cfg(feature = "frameworks")]
         Source::Captured(_) => "a traced model".into(),
     };
     for (option, value) in options.compiling() {

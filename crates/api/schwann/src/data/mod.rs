@@ -21,14 +21,20 @@ use std::path::PathBuf;
 
 pub use documents::{Document, DocumentReader};
 pub use numpy::{read_npy, read_npz, write_npy, write_npy_header, write_npz};
-use schwann_data::NumpyError;
 use schwann_data::documents::DocumentError;
 pub use schwann_data::documents::{Encoding, Format, Origin, ReadOptions, Source, excerpt};
+use schwann_data::{NumpyError, RgbImage};
 pub use schwann_os::write_atomically;
 
-use crate::Error;
 use crate::error::Cause;
-pub use crate::tasks::image_size;
+use crate::tasks::TaskError;
+use crate::{Error, ErrorKind};
+
+/// The width and the height that the header of an image file states. No pixel is decoded, so a
+/// program can refuse an image that is too large before it costs anything.
+pub fn image_size(file_contents: &[u8]) -> Result<(usize, usize), Error> {
+    Ok(RgbImage::size_in_header(file_contents).map_err(TaskError::from)?)
+}
 
 /// Why a data file cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +54,6 @@ pub(crate) enum DataError {
 
 impl From<DataError> for Error {
     fn from(error: DataError) -> Self {
-        Cause::Data(error).into()
+        Cause::of_kind(ErrorKind::Input, error).into()
     }
 }

@@ -1,6 +1,7 @@
 //! Generating text.
 
 mod decoding;
+pub(crate) mod model;
 mod stream;
 
 use std::fmt;
@@ -8,13 +9,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use decoding::Decoding;
+use model::Language;
 pub use schwann_llm::{Chunk, Completion, Finish, Logprob, Message, Prompt};
 use schwann_llm::{Engine, Error as Failure, SchedulerError};
 pub use stream::Stream;
 
 use crate::error::Cause;
 use crate::hub::{self, Purpose};
-use crate::language::{self, Language};
 use crate::{Error, ErrorKind, Model, Options, Tensor};
 
 /// A language model. Several threads may use it at once; their prompts then go through the model
@@ -53,10 +54,10 @@ impl LLM {
 
     /// Gives a compiled language model its cache, for which alone `options` count here.
     pub fn new(model: Model, options: &Options) -> Result<Self, Error> {
-        let Language { model, scheduler } = language::open(model, options)?;
+        let Language { model, scheduler } = model::open(model, options)?;
         Ok(Self {
             model,
-            engine: Engine::new(scheduler).map_err(Cause::Generation)?,
+            engine: Engine::new(scheduler).map_err(failed)?,
         })
     }
 
@@ -80,7 +81,7 @@ impl LLM {
             .stream_batch(prompts, decoding)?
             .0
             .complete_each()
-            .map_err(Cause::Generation)?)
+            .map_err(failed)?)
     }
 
     /// Answers piece by piece. A prompt or a setting that cannot be used is refused at once.
@@ -88,7 +89,7 @@ impl LLM {
         Ok(Stream(
             self.engine
                 .stream(prompt.into(), &decoding.0)
-                .map_err(Cause::Generation)?,
+                .map_err(failed)?,
         ))
     }
 
@@ -103,7 +104,7 @@ impl LLM {
         Ok(Stream(
             self.engine
                 .stream_batch(prompts.into_iter().map(Into::into), &decoding.0)
-                .map_err(Cause::Generation)?,
+                .map_err(failed)?,
         ))
     }
 
@@ -111,10 +112,7 @@ impl LLM {
     /// generate. An encoder-decoder model needs a `source`, and `tokens` then feed its decoder,
     /// from its start token on.
     pub fn logits(&self, tokens: &[u32], source: Option<&[u32]>) -> Result<Tensor, Error> {
-        let logits = self
-            .engine
-            .logits(source, tokens)
-            .map_err(Cause::Generation)?;
+        let logits = self.engine.logits(source, tokens).map_err(failed)?;
         Tensor::new(
             &[tokens.len(), self.engine.model_config().vocab_size],
             logits,
@@ -123,20 +121,17 @@ impl LLM {
 
     /// The tokens that the model reads for `prompt`.
     pub fn tokenize(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>, Error> {
-        Ok(self
-            .engine
-            .tokenize(prompt.into())
-            .map_err(Cause::Generation)?)
+        Ok(self.engine.tokenize(prompt.into()).map_err(failed)?)
     }
 
     /// The text of `tokens`, without the special ones.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
-        Ok(self.engine.detokenize(tokens).map_err(Cause::Generation)?)
+        Ok(self.engine.detokenize(tokens).map_err(failed)?)
     }
 
     /// What one token stands for, which may be part of a character. A special token gives its name.
     pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>, Error> {
-        Ok(self.engine.token_bytes(token).map_err(Cause::Generation)?)
+        Ok(self.engine.token_bytes(token).map_err(failed)?)
     }
 
     /// Writes one artifact, with the tokenizer and the chat template in it.
@@ -153,7 +148,11 @@ impl fmt::Debug for LLM {
     }
 }
 
-pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
+fn failed(failure: Failure) -> Cause {
+    Cause::of_kind(kind_of(&failure), failure)
+}
+
+fn kind_of(failure: &Failure) -> ErrorKind {
     use Failure::*;
     match failure {
         Setting { .. } | Conflict(..) | Schema(_) => ErrorKind::Option,

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
+use super::failed;
 use super::{Chunk, Completion};
 use crate::Error;
-use crate::error::Cause;
 
 /// The chunks of an answer. Waiting for one runs the model, for its other streams too. Dropping it
 /// stops its work.
@@ -17,7 +17,7 @@ impl Stream {
     }
 
     pub(super) fn complete(self) -> Result<Completion, Error> {
-        Ok(self.0.complete().map_err(Cause::Generation)?)
+        Ok(self.0.complete().map_err(failed)?)
     }
 }
 
@@ -25,11 +25,7 @@ impl Iterator for Stream {
     type Item = Result<Chunk, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(
-            self.0
-                .next()?
-                .map_err(|failure| Cause::Generation(failure).into()),
-        )
+        Some(self.0.next()?.map_err(|failure| failed(failure).into()))
     }
 }
 

@@ -25,7 +25,7 @@ use crate::custom::OperatorRegistry;
 use crate::error::Cause;
 use crate::precision::{AutoCast, PrecisionOptions};
 use crate::running::RunOptions;
-use crate::tasks::Overrides;
+use crate::task_config::Overrides;
 use crate::{Error, Operator, Samples};
 
 /// How to compile or load a model. Values are checked when the options are used.
@@ -311,11 +311,12 @@ impl Options {
         }
     }
 
-    /// Fails if an option was given a name that is not among its choices.
+    /// Fails if an option was given a name that is not among its choices, or needs a Cargo feature
+    /// that is off.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         match self.unknown_choices.first() {
             Some(error) => Err(Cause::UnknownChoice(error.clone()).into()),
-            None => Ok(()),
+            None => Ok(crate::features::check_options(self)?),
         }
     }
 

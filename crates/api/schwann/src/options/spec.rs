@@ -179,6 +179,12 @@ impl OptionSpec {
             value = parsed.map_err(|_| self.refuse(&value))?;
         }
         match (&self.value_type, value) {
+            #[cfg(not(feature = "data"))]
+            (OptionType::Samples, OptionValue::Path(_)) => {
+                let message = crate::features::lacking("data", "reading samples from a path");
+                Err(Cause::of_kind(crate::ErrorKind::Option, message).into())
+            }
+            #[cfg(feature = "data")]
             (OptionType::Samples, OptionValue::Path(path)) => {
                 Samples::open(path).map(OptionValue::Samples)
             }

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use crate::error::Cause;
-use crate::{Error, Input, Model, Outputs, Tensor};
+use crate::{Error, Model, Outputs, Tensor};
 
 /// The inputs of one run, by name.
 pub(super) type Sample = Vec<(String, Tensor)>;
@@ -23,7 +23,8 @@ type ReadSample<T> = Arc<dyn Fn(usize) -> Result<T, String> + Send + Sync>;
 #[derive(Clone)]
 enum SampleSource {
     Tensors(ReadSample<Sample>),
-    Inputs(ReadSample<Input>),
+    #[cfg(feature = "tasks")]
+    Inputs(ReadSample<crate::Input>),
 }
 
 fn reader<T, E: fmt::Display>(
@@ -46,9 +47,10 @@ impl Samples {
 
     /// `count` texts, pairs or images. `read` gives the one with an index, the same each time. The
     /// error is measured on the embeddings or the logits.
+    #[cfg(feature = "tasks")]
     pub fn of_inputs<E: fmt::Display>(
         count: usize,
-        read: impl Fn(usize) -> Result<Input, E> + Send + Sync + 'static,
+        read: impl Fn(usize) -> Result<crate::Input, E> + Send + Sync + 'static,
     ) -> Self {
         Self {
             count,
@@ -66,6 +68,7 @@ impl Samples {
                         (index, name, &tensor.0).hash(hasher);
                     }
                 }
+                #[cfg(feature = "tasks")]
                 SampleSource::Inputs(read) => read(index).map_err(unusable)?.contents.hash(hasher),
             }
         }
@@ -75,17 +78,20 @@ impl Samples {
     /// The model whose outputs are compared: `model` itself, or for texts and images `model` with
     /// its pooling or head.
     pub(super) fn subject<'m>(&self, model: &'m Model) -> Result<&'m Model, Error> {
-        Ok(if let SampleSource::Inputs(_) = self.source {
-            &model.predictor()?.model
-        } else {
-            model
-        })
+        match self.source {
+            SampleSource::Tensors(_) => Ok(model),
+            #[cfg(feature = "tasks")]
+            SampleSource::Inputs(_) => Ok(&model.predictor()?.model),
+        }
     }
 
     /// These samples as the [subject](Samples::subject) of `model` takes them.
     pub(super) fn for_subject_of<'a>(&'a self, model: &'a Model) -> Feed<'a> {
+        #[cfg(not(feature = "tasks"))]
+        let _ = model;
         Feed {
             samples: self,
+            #[cfg(feature = "tasks")]
             model,
         }
     }
@@ -95,6 +101,7 @@ impl Samples {
 pub(super) struct Feed<'a> {
     samples: &'a Samples,
     /// Prepares texts and images.
+    #[cfg(feature = "tasks")]
     model: &'a Model,
 }
 
@@ -106,6 +113,7 @@ impl Feed<'_> {
     pub(super) fn read(&self, index: usize) -> Result<Sample, Error> {
         let sample = match &self.samples.source {
             SampleSource::Tensors(read) => read(index),
+            #[cfg(feature = "tasks")]
             SampleSource::Inputs(read) => {
                 let predictor = self.model.predictor()?;
                 read(index)

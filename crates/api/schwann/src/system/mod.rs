@@ -11,6 +11,7 @@
 //! ```
 
 mod counters;
+#[cfg(feature = "gpu")]
 mod gpu;
 mod machine;
 mod roofline;
@@ -21,6 +22,7 @@ pub use counters::{
     CounterValues, Counters, Latencies, MemoryCategory, ModelCounters, ModelInfo, ProcessInfo,
     ResourceUsage, RunStatus, Totals, counters,
 };
+#[cfg(feature = "gpu")]
 pub use gpu::{Gpu, gpus};
 pub use machine::{
     CoreTime, Memory, NumaNode, core_times, cpu_name, diagnostic_files, memory, numa_nodes,

@@ -88,7 +88,7 @@ fn gpu_rate(gpu: usize, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> {
     const MIN_TIME: Duration = Duration::from_millis(30);
     let machine = Isa::best_within(Target::Portable).machine(1);
     let context = ExecutionContext {
-        device: Some(schwann_wgpu::open(Some(gpu)).ok()?),
+        device: Some(crate::gpu::open(Some(gpu)).ok()?),
         ..machine.into()
     };
     let graph = Graph::parse(&format!("fn(x: float32[n, n]) {{ {node} return y = y }}")).ok()?;

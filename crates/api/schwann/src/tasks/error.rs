@@ -10,15 +10,6 @@ pub(crate) enum TaskError {
     OnlyArrays(String),
     #[error("this model cannot {}; it can {}", wanted.verb(), verbs(able))]
     Unable { wanted: Task, able: Vec<Task> },
-    #[error("`{option}` has no effect on this model, {because}; leave it out")]
-    NoEffect {
-        option: &'static str,
-        because: String,
-    },
-    #[error(
-        "texts cannot have {length} tokens, since the model has room for {longest}; choose a lower max length"
-    )]
-    BeyondModel { length: usize, longest: usize },
     #[error(
         "the model's preprocessor makes images of {}x{} pixels, which its input {shape} does not take",
         size[1],
@@ -53,9 +44,7 @@ impl TaskError {
             | Unable { .. }
             | ImageSize { .. }
             | Preprocess(schwann_data::Error::Tokenizer(_)) => ErrorKind::Model,
-            NoEffect { .. }
-            | BeyondModel { .. }
-            | Preprocess(schwann_data::Error::NoRoom { .. }) => ErrorKind::Option,
+            Preprocess(schwann_data::Error::NoRoom { .. }) => ErrorKind::Option,
             WrongModality { .. }
             | NoPair
             | PreparedByOther
@@ -68,7 +57,7 @@ impl TaskError {
 
 impl From<TaskError> for Error {
     fn from(error: TaskError) -> Self {
-        Cause::Task(error).into()
+        Cause::of_kind(error.kind(), error).into()
     }
 }
 

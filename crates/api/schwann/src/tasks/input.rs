@@ -44,6 +44,12 @@ impl Input {
         Contents::Text(first.into(), Some(second.into())).into_input()
     }
 
+    /// The contents of a JPEG, PNG, WebP, GIF or BMP file. They are decoded when they are used,
+    /// which needs the Cargo feature `images`.
+    pub fn image(file_contents: impl Into<Vec<u8>>) -> Self {
+        Contents::File(file_contents.into()).into_input()
+    }
+
     /// An image as rows of pixels from the top, with a byte each for red, green and blue.
     pub fn pixels(width: usize, height: usize, rgb: Vec<u8>) -> Result<Self, Error> {
         let image = RgbImage::new(width, height, rgb).map_err(TaskError::from)?;

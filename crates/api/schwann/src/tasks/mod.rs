@@ -6,9 +6,7 @@
 
 mod batcher;
 mod collate;
-mod config;
 mod error;
-mod image;
 mod input;
 mod prediction;
 mod predictor;
@@ -18,9 +16,7 @@ mod stream;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use batcher::Batcher;
-pub(crate) use config::{Overrides, read_metadata, read_metadata_or_reason};
 pub(crate) use error::TaskError;
-pub use image::image_size;
 pub use input::Input;
 pub use prediction::{Prediction, PredictionKind};
 use predictor::Predictor;
@@ -71,7 +67,7 @@ pub(crate) struct Tasks {
 impl Tasks {
     pub(crate) fn of(definition: &Definition) -> Self {
         Self {
-            config: config::stored(definition),
+            config: crate::task_config::stored(definition),
             batcher: OnceLock::new(),
             init_lock: Mutex::default(),
         }

@@ -41,8 +41,7 @@ impl Predictor {
     pub(super) fn new(source: &Model, config: &TaskConfig) -> Result<Self, Error> {
         let own = &source.definition;
         let max_tokens = *allowed_sizes(source, SEQUENCE_AXIS).end();
-        let preprocessor =
-            Preprocessor::new(&config.modality, super::config::tokenizer(own), max_tokens)?;
+        let preprocessor = Preprocessor::new(&config.modality, tokenizer(own), max_tokens)?;
         let graph = config
             .with_head(&own.graph, preprocessor.prefix_tokens())
             .map_err(Cause::Invalid)?;
@@ -178,6 +177,15 @@ impl Predictor {
 
 fn invalid(problem: &str) -> Error {
     Cause::Invalid(TypeError(problem.into())).into()
+}
+
+/// The text of the model's `tokenizer.json`, which is empty if it has none.
+fn tokenizer(definition: &Definition) -> &str {
+    definition
+        .metadata
+        .get(crate::task_config::TOKENIZER)
+        .and_then(serde_json::Value::as_str)
+        .unwrap_or_default()
 }
 
 /// Fixes the free image axes to `size`, since the best way to convolve depends on it.

@@ -2,7 +2,8 @@
 
 use schwann_comm::Channel;
 use schwann_ir::{DType, Datum, Dim, Graph, Symbol, Tensor};
-use schwann_llm::PageCopy;
+
+use super::kv_cache::PageCopy;
 
 pub(super) fn channel() -> Channel {
     Channel::of("commands")

@@ -8,13 +8,13 @@ use schwann_comm::Rank;
 use schwann_compiler::{Precision, Sharded, TensorPlan, TensorShard, shard};
 use schwann_ir::ops::{Group, Param, Variant};
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
-use schwann_llm::KvCache;
 use schwann_runtime::counters::{Charge, MemoryCategory};
 use schwann_runtime::{Executable, ExecutionContext, RunControl, RunError, Store};
 
 use super::command::{self, Command};
+use super::kv_cache::FollowerCache;
+use crate::Error;
 use crate::error::Cause;
-use crate::{Error, language};
 
 pub(super) struct Member {
     context: ExecutionContext,
@@ -36,7 +36,7 @@ pub(super) struct Member {
 #[derive(Default)]
 struct FollowerState {
     programs: BTreeMap<usize, (Graph, Executable)>,
-    cache: Option<KvCache>,
+    cache: FollowerCache,
     weights: Option<Charge>,
 }
 
@@ -177,22 +177,11 @@ impl Member {
                         sizes.set(symbol, own);
                     }
                 }
-                if follower.cache.is_none() {
-                    let states = language::state_sizes(graph).unwrap_or_default();
-                    follower.cache = KvCache::new(&states, paging.pages);
-                }
-                let cache = follower
-                    .cache
-                    .as_mut()
-                    .ok_or("there is no memory for its cache; lower `cache_tokens`")?;
-                for pages in paging.copied {
-                    cache.copy_page(pages);
-                }
                 executable.run_with(
                     &inputs,
                     &sizes,
                     RunControl {
-                        state: &mut cache.tensors(),
+                        state: &mut follower.cache.state(graph, paging)?,
                         ..RunControl::default()
                     },
                 )?;

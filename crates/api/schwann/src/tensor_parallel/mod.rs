@@ -4,6 +4,8 @@
 //! *follow* in the same way whether they are threads of its process or processes of an MPI job.
 
 mod command;
+#[cfg_attr(not(feature = "llm"), path = "no_kv_cache.rs")]
+mod kv_cache;
 mod member;
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -28,6 +28,8 @@ pub(crate) enum TrainError {
     Log { folder: PathBuf, error: io::Error },
     #[error("this is not a language model")]
     NotLanguage,
+    #[error("a GPU does not train in `{0}`; choose the auto-cast type `auto`, `fp16` or `bf16`")]
+    FormatOnGpu(&'static str),
     #[error("there is no such objective")]
     NoSuchObjective,
     #[error("a step needs a batch, and an update the settings of each parameter group")]
@@ -44,6 +46,7 @@ impl TrainError {
             | Self::Stopped { error, .. } => kind_of(error),
             Self::Cancelled(_) => ErrorKind::Cancelled,
             Self::Log { .. } => ErrorKind::System,
+            Self::FormatOnGpu(_) => ErrorKind::Option,
             Self::NotLanguage => ErrorKind::Model,
             Self::NoSuchObjective | Self::IncompleteStep | Self::Overlap { .. } => ErrorKind::Input,
         }
@@ -64,7 +67,7 @@ fn kind_of(error: &schwann_train::Error) -> ErrorKind {
 
 impl From<TrainError> for Error {
     fn from(error: TrainError) -> Self {
-        Cause::Train(error).into()
+        Cause::of_kind(error.kind(), error).into()
     }
 }
 

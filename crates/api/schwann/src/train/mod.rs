@@ -32,7 +32,7 @@ mod run;
 mod tensorboard;
 mod trainer;
 
-pub(crate) use error::TrainError;
+use error::TrainError;
 pub use estimate::{Workload, estimate};
 pub use events::{DataSummary, Epoch, Event, Start, Summary, Update};
 pub use fine_tuning::FineTuning;
@@ -43,7 +43,6 @@ pub use schwann_train::finetune::{ClassCount, Dataset, Evaluation, OptimizerKind
 pub use schwann_train::{Estimate, Optimizer, ParamGroup};
 pub use trainer::{Batch, Callback, Objective, StepOutput, Trainer};
 
-use crate::error::Cause;
 use crate::{Error, Options};
 
 /// What the [`Options`] mean for training.
@@ -69,7 +68,7 @@ impl TrainingSetup {
         let mut format = precision.weighted;
         if let Some(gpu) = &context.device {
             if matches!(format, Format::Int16 | Format::Int8) {
-                return Err(Cause::FormatOnGpu(format.name()).into());
+                return Err(TrainError::FormatOnGpu(format.name()).into());
             }
             format = gpu.backend().matmul_format(format, true);
         }

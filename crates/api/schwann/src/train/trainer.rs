@@ -174,7 +174,7 @@ impl Trainer {
             samples_gradients: false,
             mesh: self.mesh.clone(),
         };
-        let module = schwann_torch::import(&objective.program, Vec::new()).map_err(Cause::from)?;
+        let module = schwann_torch::import(&objective.program, Vec::new()).map_err(Cause::model)?;
         let objective = schwann_train::Objective::new(module, config, context).map_err(failed)?;
         for earlier in &self.objectives {
             objective.expect_sharded_like(earlier).map_err(failed)?;

@@ -24,9 +24,9 @@ use serde::de::IgnoredAny;
 
 use crate::hub::client::RemoteFile;
 use crate::hub::error::Problem;
-use crate::hub::id::{HubId, is_commit};
 use crate::hub::settings::Settings;
 use crate::hub::{Cancelled, sleep};
+use crate::model_name::{HubId, is_commit};
 
 /// What is known of a file at one commit.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -11,9 +11,9 @@ use schwann_http::{
 use serde::Deserialize;
 
 use crate::hub::error::Problem;
-use crate::hub::id::{HubId, is_commit};
 use crate::hub::settings::Settings;
 use crate::hub::{Cancelled, sleep, warn};
+use crate::model_name::{HubId, is_commit};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// Long, because a mirror may fetch a whole file before it answers.

@@ -14,9 +14,10 @@ use crate::file_names::{
     PREPROCESSOR_CONFIG, SENTENCE_MODULE_CONFIGS, SENTENCE_TRANSFORMERS_CONFIG, TOKENIZER,
     TOKENIZER_CONFIG, WEIGHTS, WORD_PIECES,
 };
+use crate::hub::Kind;
 use crate::hub::error::Problem;
 use crate::hub::snapshot::{Presence, Snapshot};
-use crate::hub::{Kind, id};
+use crate::model_name;
 
 /// The current name of the config of a sentence-transformers model's first module.
 const SENTENCE_CONFIG: &str = SENTENCE_MODULE_CONFIGS[0];
@@ -103,7 +104,7 @@ impl<'a> Companions<'a> {
         let modules: Vec<Module> = serde_json::from_slice(&text).unwrap_or_default();
         for Module { path, class } in modules
             .into_iter()
-            .filter(|module| id::stays_inside(&module.path))
+            .filter(|module| model_name::stays_inside(&module.path))
         {
             let names: &[_] = match class.rsplit('.').next() {
                 Some("Pooling") => &[CONFIG],

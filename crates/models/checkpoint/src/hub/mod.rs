@@ -17,7 +17,6 @@ mod client;
 mod companions;
 mod download;
 mod error;
-mod id;
 mod model;
 mod revision;
 mod settings;
@@ -30,8 +29,9 @@ use std::time::{Duration, Instant};
 
 pub use error::Error;
 use error::{Failure, Problem};
-use id::HubId;
 use model::Query;
+
+use crate::model_name::{HubId, stem};
 
 /// What a repository is used for. It decides which files are taken if none is named.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -124,14 +124,6 @@ pub fn resolve(
         },
         path,
     })
-}
-
-/// A folder has no extension, whatever dots are in its name, and may be given as `.`.
-fn stem(path: &Path) -> PathBuf {
-    match std::path::absolute(path) {
-        Ok(folder) if folder.is_dir() => folder.file_name().unwrap_or("model".as_ref()).into(),
-        _ => path.file_stem().unwrap_or_default().into(),
-    }
 }
 
 fn sleep(duration: Duration, cancelled: Cancelled) -> Result<(), Problem> {

@@ -9,9 +9,9 @@ use crate::file_names::{
 use crate::hub::checkpoint::{self, WEIGHT_FILES};
 use crate::hub::companions::Companions;
 use crate::hub::error::Problem;
-use crate::hub::id::{self, HubId};
 use crate::hub::snapshot::{Presence, Snapshot};
 use crate::hub::{Importer, Kind, Wanted};
+use crate::model_name::{self, HubId};
 
 /// Where a repository usually keeps its ONNX model.
 const ONNX_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
@@ -218,7 +218,7 @@ fn require_parts(
 ) -> Result<(), Problem> {
     for location in locations {
         let file = format!("{folder}{}", location.trim_start_matches("./"));
-        if !id::stays_inside(&file) {
+        if !model_name::stays_inside(&file) {
             return Err(Problem::Escapes(location));
         }
         snapshot.require(&file)?;

@@ -6,11 +6,11 @@ use crate::file_names::CONFIG;
 use crate::hub::cache::Cache;
 use crate::hub::client::{Answer, Client};
 use crate::hub::error::Problem;
-use crate::hub::id::is_commit;
 use crate::hub::model::{Model, Query};
 use crate::hub::settings::Settings;
 use crate::hub::snapshot::Snapshot;
 use crate::hub::{Cancelled, Wanted, warn};
+use crate::model_name::is_commit;
 
 /// The path of the whole model in the cache.
 pub fn fetch(query: &Query, cancelled: Cancelled) -> Result<PathBuf, Problem> {

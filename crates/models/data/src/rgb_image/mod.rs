@@ -2,6 +2,8 @@
 
 #[cfg(feature = "images")]
 mod decode;
+#[cfg(not(feature = "images"))]
+mod no_decode;
 mod resample;
 
 use resample::Taps;

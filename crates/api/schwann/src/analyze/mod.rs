@@ -10,10 +10,16 @@
 //! # Ok::<(), schwann::Error>(())
 //! ```
 
+#[cfg(feature = "train")]
+mod training;
+
 use std::path::{Path, PathBuf};
 
-use schwann_architectures::training::TrainableModel;
+#[cfg(feature = "frameworks")]
+use schwann_stablehlo::is_stablehlo;
 use serde::Serialize;
+#[cfg(feature = "train")]
+pub use training::training_blockers;
 
 use crate::error::Cause;
 use crate::hub::{self, Purpose};
@@ -41,12 +47,19 @@ impl ModelFormat {
             Self::Artifact
         } else if schwann_checkpoint::is_checkpoint(path) {
             Self::Checkpoint
-        } else if schwann_stablehlo::is_stablehlo(path) {
+        } else if is_stablehlo(path) {
             Self::StableHlo
         } else {
             Self::Onnx
         }
     }
+}
+
+/// Without the importer, only the extension tells.
+#[cfg(not(feature = "frameworks"))]
+fn is_stablehlo(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|extension| extension == "mlir" || extension == "stablehlo")
 }
 
 /// What a model asks of the importer.
@@ -120,10 +133,13 @@ impl Analysis {
                 crate::load(path, options)?;
                 Vec::new()
             }
+            #[cfg(feature = "tasks")]
             ModelFormat::Checkpoint if schwann_architectures::is_encoder(path) => {
                 blockers_of(schwann_architectures::import_encoder(path))
             }
+            #[cfg(feature = "llm")]
             ModelFormat::Checkpoint => blockers_of(schwann_architectures::import(path, None)),
+            #[cfg(feature = "frameworks")]
             ModelFormat::StableHlo => blockers_of(schwann_stablehlo::import_file(path)),
             ModelFormat::Onnx => {
                 let onnx = schwann_onnx::analyze(path, &custom_operators).map_err(Cause::Import)?;
@@ -138,6 +154,8 @@ impl Analysis {
                 }
                 onnx.blockers
             }
+            #[cfg(not(all(feature = "frameworks", feature = "llm")))]
+            _ => blockers_of(crate::features::check_model(path)),
         };
         Ok(Self {
             format,
@@ -145,37 +163,6 @@ impl Analysis {
             blockers,
         })
     }
-}
-
-/// Why a `model` that can be compiled cannot be trained, such as operators that have no gradient.
-pub fn training_blockers(model: impl AsRef<Path>, options: &Options) -> Result<Vec<String>, Error> {
-    let path = &*hub::resolve(model, Purpose::Inference)?.path;
-    let operators = options.operators.load()?;
-    let graph = match ModelFormat::of(path) {
-        ModelFormat::Checkpoint => {
-            let graph = TrainableModel::open(path, None).and_then(|model| model.training_graph());
-            return Ok(blockers_of(graph));
-        }
-        ModelFormat::Artifact => {
-            let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact {
-                path: path.into(),
-                error,
-            })?;
-            artifact.definition.graph
-        }
-        ModelFormat::StableHlo => {
-            let module = schwann_stablehlo::import_file(path).map_err(Cause::StableHlo)?;
-            module.graph
-        }
-        ModelFormat::Onnx => {
-            let module = schwann_onnx::import(path, &operators).map_err(Cause::Import)?;
-            module.graph
-        }
-    };
-    Ok(schwann_autodiff::obstacles(&graph, &operators)
-        .iter()
-        .map(|node| format!("`{}` at `{}` has no gradient", node.operator, node.origin))
-        .collect())
 }
 
 fn blockers_of<T>(outcome: Result<T, impl ToString>) -> Vec<String> {

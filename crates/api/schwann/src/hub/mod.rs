@@ -3,14 +3,15 @@
 //! [`compile`](crate::compile) and [`LLM::open`](crate::LLM::open) take such an id by themselves.
 //! Call [`resolve`] to learn where the files are, or [`resolve_cancellable`] to be able to stop a
 //! download. A download draws its progress on stderr if that is a terminal.
+//!
+//! Without the Cargo feature `hub`, only local paths are resolved.
 
-use std::cell::Cell;
+#[cfg_attr(not(feature = "hub"), path = "no_download.rs")]
+mod download;
+
 use std::path::{Path, PathBuf};
 
-use schwann_checkpoint::hub::{self, Importer, Kind, Wanted};
-
 use crate::Error;
-use crate::error::Cause;
 
 /// What a repository is needed for. This decides which files are fetched if the id names none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,45 +52,5 @@ pub fn resolve_cancellable(
     purpose: Purpose,
     is_cancelled: impl Fn() -> bool,
 ) -> Result<Resolved, Error> {
-    let wanted = match purpose {
-        Purpose::Inference => Wanted::Any,
-        Purpose::Generation => Wanted::Language,
-        Purpose::Training => Wanted::Trainable,
-        Purpose::Preprocessor => Wanted::Preprocessor,
-        Purpose::Config => Wanted::Config,
-    };
-    let was_cancelled = Cell::new(false);
-    let poll = || {
-        was_cancelled.set(was_cancelled.get() || is_cancelled());
-        was_cancelled.get()
-    };
-    match hub::resolve(model.as_ref(), wanted, &IMPORTER, &poll) {
-        Ok(hub::Resolved { path, stem }) => Ok(Resolved { path, stem }),
-        Err(error) if was_cancelled.get() => Err(Cause::DownloadCancelled(error).into()),
-        Err(error) => Err(Cause::Hub(error).into()),
-    }
-}
-
-/// Tells the hub's client what the importers of checkpoints need.
-const IMPORTER: Importer = Importer {
-    check,
-    external_files: |model| Vec::from_iter(schwann_onnx::external_files(model).unwrap_or_default()),
-};
-
-/// Refuses an unsupported checkpoint by its `config.json`, before any weights are downloaded.
-fn check(folder: &Path, wanted: Wanted) -> Result<Kind, String> {
-    let is_encoder = wanted != Wanted::Language && schwann_architectures::is_encoder(folder);
-    let outcome = match wanted {
-        Wanted::Preprocessor | Wanted::Config => Ok(()),
-        _ if is_encoder => {
-            schwann_architectures::check_encoder(folder, wanted != Wanted::Trainable)
-        }
-        _ => schwann_architectures::check_language_model(folder),
-    };
-    outcome.map_err(|error| error.to_string())?;
-    Ok(if is_encoder {
-        Kind::Encoder
-    } else {
-        Kind::Language
-    })
+    download::resolve(model.as_ref(), purpose, is_cancelled)
 }

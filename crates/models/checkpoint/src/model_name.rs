@@ -1,6 +1,6 @@
 //! Tells hub ids from paths. Every part of an id is safe to use as a relative path.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const MODEL_EXTENSIONS: &[&str] = &[
     "onnx",
@@ -21,9 +21,13 @@ const MODEL_EXTENSIONS: &[&str] = &[
 /// `organization/name[@revision][:file]`.
 #[derive(Debug, PartialEq)]
 pub struct HubId<'a> {
+    /// The user or the organization that owns the repository.
     pub organization: &'a str,
+    /// The repository's name.
     pub name: &'a str,
+    /// A branch, a tag or a commit; `main` if the id names none.
     pub revision: &'a str,
+    /// A path inside the repository.
     pub file: Option<&'a str>,
 }
 
@@ -35,6 +39,7 @@ impl<'a> HubId<'a> {
         (!exists(model) && !exists(Path::new(id.organization))).then_some(id)
     }
 
+    /// `organization/name`.
     pub fn repository(&self) -> String {
         format!("{}/{}", self.organization, self.name)
     }
@@ -85,6 +90,15 @@ pub fn stays_inside(path: &str) -> bool {
 /// Whether `revision` is a full commit hash.
 pub fn is_commit(revision: &str) -> bool {
     revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The name of the local model at `path`, without an extension. A folder has no extension, whatever
+/// dots are in its name, and may be given as `.`.
+pub fn stem(path: &Path) -> PathBuf {
+    match std::path::absolute(path) {
+        Ok(folder) if folder.is_dir() => folder.file_name().unwrap_or("model".as_ref()).into(),
+        _ => path.file_stem().unwrap_or_default().into(),
+    }
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
 //! A model's [`TaskConfig`] in its metadata, and the options that change it.
+//!
+//! This needs no Cargo feature, so that every build compiles an ONNX model to the same artifact.
 
 use std::path::Path;
 
@@ -8,13 +10,13 @@ use schwann_ir::Module;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::TaskError;
-use crate::Error;
+use crate::error::Cause;
 use crate::model::Metadata;
+use crate::{Error, ErrorKind};
 
 // The keys in an artifact's metadata, which are part of its format.
 const TASK_CONFIG: &str = "usage";
-const TOKENIZER: &str = "tokenizer";
+pub(crate) const TOKENIZER: &str = "tokenizer";
 /// Why the files beside an ONNX model gave it no task config.
 const UNUSABLE: &str = "unusable";
 
@@ -25,6 +27,26 @@ pub(crate) struct Overrides {
     pub normalize: Option<bool>,
     pub max_length: Option<usize>,
     pub prefix: Option<String>,
+}
+
+/// Why one of the [`Overrides`] does not suit a model.
+#[derive(Debug, thiserror::Error)]
+enum OverrideError {
+    #[error("`{option}` has no effect on this model, {because}; leave it out")]
+    NoEffect {
+        option: &'static str,
+        because: String,
+    },
+    #[error(
+        "texts cannot have {length} tokens, since the model has room for {longest}; choose a lower max length"
+    )]
+    BeyondModel { length: usize, longest: usize },
+}
+
+impl From<OverrideError> for Error {
+    fn from(error: OverrideError) -> Self {
+        Cause::of_kind(ErrorKind::Option, error).into()
+    }
 }
 
 /// The metadata from the files that come with the model at `path`. Their weights are added to
@@ -72,7 +94,7 @@ fn entry(config: &TaskConfig) -> (String, Value) {
 }
 
 /// The task config in the metadata, or why there is none.
-pub(super) fn stored(definition: &Definition) -> Result<TaskConfig, String> {
+pub(crate) fn stored(definition: &Definition) -> Result<TaskConfig, String> {
     const NO_FILES: &str = "it came with no `tokenizer.json`, `vocab.txt` or `preprocessor_config.json`; put the one \
                             that it was trained with beside it";
     match definition.metadata.get(TASK_CONFIG) {
@@ -90,14 +112,6 @@ pub(super) fn stored(definition: &Definition) -> Result<TaskConfig, String> {
             .unwrap_or(NO_FILES)
             .into()),
     }
-}
-
-pub(super) fn tokenizer(definition: &Definition) -> &str {
-    definition
-        .metadata
-        .get(TOKENIZER)
-        .and_then(Value::as_str)
-        .unwrap_or_default()
 }
 
 impl Overrides {
@@ -125,7 +139,7 @@ impl Overrides {
         if let Some(length) = self.max_length {
             let text = text(&mut config, "max length")?;
             if let Some(longest) = text.longest.filter(|&longest| longest < length) {
-                return Err(TaskError::BeyondModel { length, longest }.into());
+                return Err(OverrideError::BeyondModel { length, longest }.into());
             }
             text.max_length = length;
         }
@@ -141,8 +155,8 @@ impl Overrides {
     }
 }
 
-fn no_effect(option: &'static str, because: impl Into<String>) -> TaskError {
-    TaskError::NoEffect {
+fn no_effect(option: &'static str, because: impl Into<String>) -> OverrideError {
+    OverrideError::NoEffect {
         option,
         because: because.into(),
     }
@@ -151,7 +165,7 @@ fn no_effect(option: &'static str, because: impl Into<String>) -> TaskError {
 fn embedding<'a>(
     config: &'a mut Result<TaskConfig, String>,
     option: &'static str,
-) -> Result<&'a mut Embedding, TaskError> {
+) -> Result<&'a mut Embedding, OverrideError> {
     match config {
         Ok(TaskConfig {
             head: Head::Embedding(embedding),
@@ -168,7 +182,7 @@ fn embedding<'a>(
 fn text<'a>(
     config: &'a mut Result<TaskConfig, String>,
     option: &'static str,
-) -> Result<&'a mut Text, TaskError> {
+) -> Result<&'a mut Text, OverrideError> {
     match config {
         Ok(TaskConfig {
             modality: Modality::Text(text),
