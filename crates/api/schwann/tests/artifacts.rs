@@ -111,7 +111,7 @@ fn every_truncation_and_every_changed_byte_is_refused() {
     }
     assert!(refusal(&[&whole[..], b"more"].concat()).contains("checksum"));
     assert!(
-        refusal(&[&whole[..8], &[2, 0, 0, 0], &whole[12..]].concat()).contains("upgrade schwann")
+        refusal(&[&whole[..8], &[9, 0, 0, 0], &whole[12..]].concat()).contains("upgrade schwann")
     );
     assert!(refusal(b"").contains("not a schwann artifact"));
 }
