@@ -65,7 +65,9 @@ def onnx_files() -> Iterator[bytes]:
 
 
 def stablehlo_files() -> Iterator[bytes]:
-    return (path.read_bytes() for path in Path(__file__).parent.parent.glob("crates/import/stablehlo/tests/programs/*.mlir"))
+    return (
+        path.read_bytes() for path in Path(__file__).parent.parent.glob("crates/import/stablehlo/tests/programs/*.mlir")
+    )
 
 
 def gguf_files() -> Iterator[bytes]:

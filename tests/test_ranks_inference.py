@@ -104,7 +104,8 @@ def test_an_encoder_embeds_and_outlives_a_bad_input():
     miniatures.assert_close(split.embed(miniatures.TEXTS), whole.embed(miniatures.TEXTS))
     assert report("bench", miniatures.FOLDER / "bert", "--tp-degree", 2, "--runs", 2)
     alone, shared = (report("inspect", miniatures.FOLDER / "bert", "--tp-degree", own) for own in [1, 2])
-    assert (shared["parameters"], shared["tp_degree"]) == (alone["parameters"], 2) and shared["kernels"]["all_reduce"] > 0
+    assert (shared["parameters"], shared["tp_degree"]) == (alone["parameters"], 2)
+    assert shared["kernels"]["all_reduce"] > 0
 
 
 def test_an_artifact_is_split_as_it_is_loaded():

@@ -70,10 +70,10 @@ impl Job for ReferenceJob {
             .zip(operands.0)
             .skip(1)
             .map(|(layout, start)| {
-                // SAFETY: the operand is dense.
                 let bytes = if len(layout) == 0 {
                     &[]
                 } else {
+                    // SAFETY: the operand is dense.
                     unsafe { std::slice::from_raw_parts(start, len(layout)) }
                 };
                 Datum::Tensor(

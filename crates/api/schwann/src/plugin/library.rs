@@ -38,8 +38,8 @@ pub(crate) fn load(path: &Path, operators: &mut Operators) -> Result<(), String>
         entry.ok_or_else(|| format!("it does not define `{ENTRY}`, as schwann.h declares it"))?;
     // SAFETY: the function takes no arguments, and the library is trusted.
     let first = unsafe { entry() };
-    // SAFETY: by the header, the table goes on up to an entry without a name.
     let table = (0..).map_while(|index| {
+        // SAFETY: by the header, the table goes on up to an entry without a name.
         unsafe { first.add(index).as_ref() }.filter(|entry| !entry.name.is_null())
     });
     for operator in table {

@@ -88,8 +88,8 @@ impl Network {
             if is_healthy && !(requests.outgoing.is_empty() && requests.incoming.is_empty()) {
                 self.has_work.wait_for(&mut requests, PAUSE);
             } else if requests.is_closing {
-                // SAFETY: no request is open.
                 _ = self.guarded(&mut requests, |_| {
+                    // SAFETY: no request is open.
                     self.mpi.check(unsafe { (self.mpi.finalize)() })
                 });
                 requests.failure = Some(Error::Transport("the process is ending".into()));
