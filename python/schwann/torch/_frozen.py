@@ -151,7 +151,7 @@ class FrozenPartition(torch.nn.Module):
         wanted = set(names.values())
         segments = [other.segment for other in list(PACKINGS) if not wanted.isdisjoint(other.names.values())]
         program = Program.of(
-            self.partition, UserNames(names | live_names(live), {}, {}), thawed=live, keeps_layouts=True
+            self.partition, UserNames(names | live_names(live), {}, {}), live_weights=live, keeps_layouts=True
         )
         weights = [frozen[node] for node in self.partition.weights if node in frozen]
         return program.compile(weights, self.options, [segment.model for segment in segments if segment])
