@@ -48,7 +48,9 @@ def test_attention_norms_and_activations_are_fused(name):
     found = kernels(name)
     assert (found["attention"], found["layer_norm"], found["matmul+add+gelu"]) == (2, 5, 2)
     assert found["matmul+add+add"] == 4
-    assert not any(kernel.startswith(("softmax", "reduce_sum", "reference")) for kernel in found)
+    assert not any(kernel.startswith(("softmax", "reference")) for kernel in found)
+    # The classifier's one sum counts the tokens that are not padding.
+    assert sum(count for kernel, count in found.items() if kernel.startswith("reduce_sum")) == (name == "distilbert")
 
 
 def test_a_classifier_skips_its_padding():
