@@ -3,10 +3,12 @@
 //! A run is split only if the compiler proves that rows cannot affect each other.
 
 use std::ops::{Range, RangeInclusive};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 
 use schwann_compiler::BatchIndependence;
-use schwann_runtime::{Cancellation, RunControl, for_each};
+use schwann_runtime::{Cancellation, RunControl};
 
 use super::batch::Batch;
 use crate::error::Cause;
@@ -101,6 +103,8 @@ impl Model {
         }
     }
 
+    /// Each part that runs at once gets a thread of its own. Parts are whole runs, which wait for a
+    /// replica and use its thread pool, and a pool's caller would spin until the last had ended.
     fn run_parts<T: Send, E: Send>(
         &self,
         split: Split,
@@ -108,12 +112,24 @@ impl Model {
     ) -> Result<Vec<T>, E> {
         let mut results: Vec<_> = split.parts.iter().map(|_| None).collect();
         let has_failed = AtomicBool::new(false);
-        let _on_its_cores = self.context.placement.enter();
-        let slots = results.iter_mut().zip(split.parts);
-        for_each(split.threads, slots, |(slot, part)| {
-            if !has_failed.load(Ordering::Relaxed) && slot.insert(run(part)).is_err() {
-                has_failed.store(true, Ordering::Relaxed);
+        let threads = split.threads.min(split.parts.len());
+        let slots = Mutex::new(results.iter_mut().zip(split.parts));
+        let next_slot = || slots.lock().ok()?.next();
+        let work = || {
+            while !has_failed.load(Ordering::Relaxed)
+                && let Some((slot, part)) = next_slot()
+            {
+                if slot.insert(run(part)).is_err() {
+                    has_failed.store(true, Ordering::Relaxed);
+                }
             }
+        };
+        thread::scope(|scope| {
+            for _ in 1..threads {
+                // If the system refuses a thread, the others do its share.
+                _ = thread::Builder::new().spawn_scoped(scope, work);
+            }
+            work();
         });
         results.into_iter().flatten().collect()
     }
