@@ -1,0 +1,3 @@
+//! Runs segments on an NVIDIA GPU, through CUDA.
+
+pub mod nvidia;

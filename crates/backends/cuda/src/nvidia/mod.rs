@@ -1,0 +1,1 @@
+//! NVIDIA's driver and libraries, which are loaded when they are first needed.
