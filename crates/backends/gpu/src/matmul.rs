@@ -84,6 +84,7 @@ pub fn lower_conv(
     let conv = Conv {
         op: op.clone(),
         is_depthwise: op.groups > 1 && filters.shape[1].is(1),
+        padding: Vec::new(),
         contraction,
     };
     builder.emit(Compute::Conv(conv), operands)

@@ -2,7 +2,7 @@
 
 use schwann_ir::ops::{self, Kind};
 use schwann_ir::{DType, Graph, Node, Op};
-use schwann_plan::{Format, Location, View};
+use schwann_plan::{Format, Location, Segment, View};
 
 use crate::Precision;
 use crate::lower::{Epilogue, SegmentBuilder};
@@ -25,6 +25,17 @@ pub trait Backend: Send + Sync {
 
     /// Whether a quantized model should multiply its integers, and apply the scales afterwards.
     fn multiplies_integers(&self) -> bool;
+
+    /// Whether matmuls that apply different frozen weights to one operand should become one.
+    fn merges_matmuls(&self) -> bool {
+        false
+    }
+
+    /// Whether the convolution `node` reads its input from before the `pad` that makes it, and
+    /// supplies the zeros itself.
+    fn pads_conv_input(&self, _graph: &Graph, _node: &Node) -> bool {
+        false
+    }
 
     /// Whether the composite `op` should be replaced by its expansion.
     fn expands(&self, _op: &Op) -> bool {
@@ -75,6 +86,11 @@ pub trait Backend: Send + Sync {
     fn lower_node(&self, builder: &mut SegmentBuilder, node: &Node) -> View {
         builder.lower_strided(node)
     }
+
+    /// Rewrites the steps of a lowered segment, for decisions that need all of them, such as the
+    /// types of its temporaries. Work on [frozen buffers](crate::frozen_buffers) is hoisted after
+    /// this, for the host to run.
+    fn finish_segment(&self, _segment: &mut Segment) {}
 }
 
 /// Elementwise nodes that fusion would like to make the epilogue of `anchor`.

@@ -19,15 +19,10 @@ impl Hoister {
     /// `segment` without the steps that prepacks now do. If it `may_not_run`, the steps that can
     /// fail stay.
     pub fn hoist(&mut self, mut segment: Segment, may_not_run: bool) -> Segment {
+        let is_frozen = frozen_buffers(&segment, may_not_run);
         let buffers = &mut segment.buffers;
-        let mut is_frozen: Vec<bool> = buffers.iter().map(may_be_frozen).collect();
         let mut writers = vec![Vec::new(); buffers.len()];
         for (index, step) in segment.steps.iter().enumerate() {
-            let mut dims = step.operands.iter().flat_map(|view| view.dims());
-            is_frozen[step.output().buffer] &= step.compute.is_pure()
-                && !(may_not_run && step.compute.can_fail())
-                && step.inputs().iter().all(|view| is_frozen[view.buffer])
-                && dims.all(|dim| dim.as_const().is_some());
             writers[step.output().buffer].push(index);
         }
 
@@ -62,6 +57,20 @@ impl Hoister {
     pub fn into_prepacks(self) -> Vec<Prepack> {
         self.prepacks
     }
+}
+
+/// For each buffer of `segment`, whether it holds the same in every run, so that the steps which
+/// write it are hoisted. If the segment `may_not_run`, no step that can fail is.
+pub fn frozen_buffers(segment: &Segment, may_not_run: bool) -> Vec<bool> {
+    let mut is_frozen: Vec<bool> = segment.buffers.iter().map(may_be_frozen).collect();
+    for step in &segment.steps {
+        let mut dims = step.operands.iter().flat_map(|view| view.dims());
+        is_frozen[step.output().buffer] &= step.compute.is_pure()
+            && !(may_not_run && step.compute.can_fail())
+            && step.inputs().iter().all(|view| is_frozen[view.buffer])
+            && dims.all(|dim| dim.as_const().is_some());
+    }
+    is_frozen
 }
 
 fn may_be_frozen(buffer: &Buffer) -> bool {

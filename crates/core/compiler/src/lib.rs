@@ -18,6 +18,7 @@ mod fusion;
 mod hoist;
 mod in_place;
 pub mod lower;
+mod merge_matmuls;
 mod partition;
 mod passes;
 mod precision;
@@ -30,6 +31,7 @@ mod widen;
 
 pub use backend::{Backend, Backends, EpilogueCandidate};
 pub use batch::BatchIndependence;
+pub use hoist::frozen_buffers;
 pub use passes::{optimize, simplify};
 pub use precision::{Layer, Precision, weight_behind};
 use schwann_ir::{Expr, Graph};
@@ -47,6 +49,11 @@ pub fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {
     let mut graph = widen::widen(expanded.as_ref().unwrap_or(graph), backend);
     if backend.multiplies_integers() {
         graph = quantized::use_integers(&graph);
+    }
+    if backend.merges_matmuls()
+        && let Some(merged) = merge_matmuls::merge_matmuls(&graph, backend, precision)
+    {
+        graph = merged;
     }
     partition::plan(&graph, backends, precision)
 }

@@ -93,6 +93,7 @@ impl Planner<'_> {
                 if applies_updates {
                     update_in_place(&mut segment, &scope.updates, &outputs);
                 }
+                backends.at(segment.location).finish_segment(&mut segment);
                 let segment = self.hoister.hoist(segment, scope.is_region);
                 statements.push(Statement::Segment(segment));
                 nodes_of_statements.push(nodes);

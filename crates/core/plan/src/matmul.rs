@@ -100,6 +100,9 @@ pub struct Conv {
     pub op: ops::Conv,
     /// Whether there are several groups, of one input channel each.
     pub is_depthwise: bool,
+    /// For each spatial axis, the zeros that stand before and after the input. It is empty if the
+    /// input comes padded.
+    pub padding: Vec<[usize; 2]>,
     /// The arithmetic and the epilogue.
     pub contraction: Contraction,
 }

@@ -80,6 +80,11 @@ impl View {
         self.strides[axis].is(0) || self.shape[axis].is(1)
     }
 
+    /// Whether some element appears more than once because an axis is broadcast.
+    pub fn is_broadcast(&self) -> bool {
+        (0..self.rank()).any(|axis| self.strides[axis].is(0) && !self.shape[axis].is(1))
+    }
+
     /// The view with one entry for each broadcast axis, except for the axis `kept`.
     pub fn without_repeats(&self, kept: usize) -> Self {
         let size = |axis: usize| {

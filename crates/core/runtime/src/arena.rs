@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// An allocator that only hands out offsets.
 #[derive(Default)]
-pub(crate) struct Arena {
+pub struct Arena {
     /// Sorted, and never touching one another.
     gaps: Vec<Range<usize>>,
     /// The size of the block so far.
@@ -35,6 +35,7 @@ impl Arena {
         Some(start)
     }
 
+    /// Makes `freed` available again.
     pub fn release(&mut self, mut freed: Range<usize>) {
         if freed.is_empty() {
             return;

@@ -34,6 +34,7 @@ pub mod topology;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use arena::Arena;
 pub use binding::Demand;
 pub use context::{ExecutionContext, Machine};
 pub use control::{Cancellation, HostBuffer, RunControl, StepTime};

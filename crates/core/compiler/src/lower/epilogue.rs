@@ -56,10 +56,7 @@ impl Epilogue {
     /// The order in memory of the first input that is not broadcast, or else row-major order.
     pub fn order(&self, graph: &Graph) -> Vec<usize> {
         let rank = graph.ty(self.result).rank();
-        let is_full = |view: &&View| {
-            (0..rank).all(|axis| !view.strides[axis].is(0) || view.shape[axis].is(1))
-        };
-        let full = self.inputs.iter().find(is_full);
+        let full = self.inputs.iter().find(|view| !view.is_broadcast());
         full.map_or(row_major(rank), View::order)
     }
 

@@ -97,7 +97,7 @@ impl SegmentBuilder<'_> {
                 let whole = self.place(result, &dense, lookahead);
                 Some(whole.select(&transpose.inverse()))
             }
-            Op::Pad(pad) => {
+            Op::Pad(pad) if !self.is_padded_by_readers(result) => {
                 let mut interior = self.place(result, &self.order_for(result, order), lookahead);
                 for (axis, size) in shape.iter().enumerate() {
                     interior = interior.slice(axis, &pad.before[axis], size, 1);
@@ -114,6 +114,12 @@ impl SegmentBuilder<'_> {
             }
             _ => None,
         }
+    }
+
+    /// Whether the padded `value` is read only by convolutions that supply the padding themselves.
+    fn is_padded_by_readers(&self, value: Value) -> bool {
+        let pads = |reader: &&Node| self.backend().pads_conv_input(self.graph(), reader);
+        !self.uses.is_output(value) && self.uses.readers(value).iter().all(pads)
     }
 
     /// The order in which to assemble `value` from parts that are in `order`.
