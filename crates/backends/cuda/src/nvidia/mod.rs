@@ -1,1 +1,22 @@
-//! NVIDIA's driver and libraries, which are loaded when they are first needed.
+//! Thin wrappers on NVIDIA's libraries: the driver, NVRTC, cuBLASLt and cuDNN.
+//!
+//! Each library is loaded when it is first needed. Addresses on the card are plain `u64`. Every
+//! method makes its [`Context`] current and then restores the caller's, so any thread may call it.
+//! In a forked child, methods fail with [`Error::Forked`] and dropping does nothing.
+#![allow(unsafe_code)]
+
+mod context;
+mod error;
+mod functions;
+mod library;
+mod memory;
+mod nvrtc;
+mod stream;
+
+pub use context::{Card, Context, cards};
+pub use error::Error;
+pub use functions::{Function, KernelSource};
+pub use library::add_library_folder;
+pub use memory::{DeviceMemory, PinnedMemory};
+pub use nvrtc::{Cubin, compile};
+pub use stream::{Event, Graph, LaunchConfig, Stream};

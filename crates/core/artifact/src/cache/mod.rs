@@ -28,6 +28,7 @@ pub use schwann_os::fs::Stamp;
 const URL: &str = "SCHWANN_CACHE_URL";
 const SIZE: &str = "SCHWANN_CACHE_SIZE";
 const DEFAULT_SIZE: u64 = 20_000_000_000;
+const KERNELS_SIZE: u64 = 200_000_000;
 const SUFFIX: &str = ".schwann";
 
 /// An environment variable with a value that the cache cannot use.
@@ -82,6 +83,14 @@ impl Cache {
             },
         };
         Ok(Self { folder, bucket })
+    }
+
+    /// The folder of compiled CUDA kernels, which models share. It has a small limit of its own.
+    pub fn kernels(&self) -> Folder {
+        Folder {
+            path: self.folder.path.join("kernels"),
+            limit: self.folder.limit.min(KERNELS_SIZE),
+        }
     }
 }
 
