@@ -47,7 +47,7 @@ def runner(way: str, case: Case, threads: int) -> Callable[[], Any]:
     import torch._inductor.config
     import transformers as hf
 
-    from suite import OneOutput
+    from exporting import OneOutput
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)

@@ -15,7 +15,6 @@ from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
 from PIL import Image
@@ -24,6 +23,7 @@ from sklearn.datasets import load_sample_image
 import breadth
 from cases import INPUTS_FILE, MODEL_FILE, Case, Inputs, add_suite_option
 from command import new_parser
+from exporting import export
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -48,38 +48,6 @@ def photo() -> Inputs:
     pixels = np.asarray(Image.fromarray(load_sample_image("flower.jpg")).resize((224, 224))) / 255
     pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return {"pixel_values": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)}
-
-
-class OneOutput(torch.nn.Module):
-    """Gives a Hugging Face model positional inputs and a single output."""
-
-    def __init__(self, model: torch.nn.Module, inputs: list[str], output: str) -> None:
-        super().__init__()
-        self.model, self.inputs, self.output = model, inputs, output
-
-    def forward(self, *args: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = self.model(**dict(zip(self.inputs, args, strict=True)))[self.output]
-        return output
-
-
-def export(model: torch.nn.Module, inputs: Inputs, output: str, folder: Path) -> Inputs:
-    """Exports as users do: batch and sequence length stay dynamic for text, images are fixed."""
-    module = OneOutput(model, list(inputs), output).eval()
-    examples, shapes = tuple(map(torch.from_numpy, inputs.values())), None
-    if "input_ids" in inputs:
-        examples = tuple(torch.cat([x, x]) for x in examples)  # a size of 1 would be baked in
-        shapes = (tuple({0: "batch", 1: "sequence"} for _ in inputs),)
-    torch.onnx.export(
-        module,
-        examples,
-        folder / MODEL_FILE,
-        input_names=list(inputs),
-        output_names=[output],
-        dynamic_shapes=shapes,
-        external_data=False,
-        verbose=False,
-    )
-    return inputs
 
 
 def minilm(texts: list[str], folder: Path) -> Inputs:

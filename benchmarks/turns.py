@@ -50,10 +50,10 @@ def seconds_for(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def time_turn(work: Callable[[], object]) -> float:
+def time_turn(work: Callable[[], object], seconds: float = TURN_SECONDS) -> float:
     """Repeats the work for one turn and returns its median time."""
     times: list[float] = []
-    while sum(times) < TURN_SECONDS:
+    while sum(times) < seconds:
         times.append(seconds_for(work))
     return median(times)
 
