@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use schwann_compiler::{Format, WeightFormat};
+use schwann_plan::Location;
 use schwann_runtime::Store;
 use schwann_runtime::counters::{MemoryCategory, ModelInfo, RunStatus};
 use schwann_runtime::topology::Cores;
@@ -45,7 +46,7 @@ impl Model {
     fn resident_weight_bytes(&self) -> usize {
         // Of a mapped file, only what runs read is in memory.
         if self.provenance.is_some() || self.cached.as_ref().is_some_and(|entry| entry.hit) {
-            return Store::bytes_read(self.usual.executable.plan()).total();
+            return Store::bytes_read_at(self.usual.executable.plan(), Location::Host).total();
         }
         // A packed copy may stand in for a weight.
         let table = self.store().table;

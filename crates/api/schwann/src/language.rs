@@ -2,7 +2,7 @@
 
 use schwann_checkpoint::graph_inputs::{DECODER, ENCODER};
 use schwann_compiler::{Format, Precision};
-use schwann_ir::Datum;
+use schwann_runtime::Placed;
 
 use crate::Model;
 
@@ -11,14 +11,14 @@ pub(crate) const MODEL_CONFIG: &str = "language";
 
 /// The name that profiles give a run of `model` on `inputs`: `prefill`, `decode`, or `run` if it is
 /// not a language model.
-pub(crate) fn phase(model: &Model, inputs: &[Datum]) -> &'static str {
+pub(crate) fn phase(model: &Model, inputs: &[Placed]) -> &'static str {
     let rows = |name: &str| {
         let index = model
             .inputs
             .iter()
             .position(|port| *port.name == *name)
             .filter(|_| !model.state.is_empty())?;
-        inputs[index].tensor().ok()?.shape().first().copied()
+        inputs[index].shape()?.first().copied()
     };
     match rows(DECODER.tokens).zip(rows(DECODER.page_table)) {
         Some((tokens, sequences)) if tokens + rows(ENCODER.tokens).unwrap_or(0) > sequences => {

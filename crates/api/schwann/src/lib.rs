@@ -40,6 +40,7 @@ pub mod cache;
 pub mod capture;
 mod context;
 mod counters;
+pub mod cuda;
 mod custom;
 #[cfg(feature = "data")]
 pub mod data;

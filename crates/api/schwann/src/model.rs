@@ -9,10 +9,10 @@ use schwann_compiler::{
     Assumptions, Backends, Precision, Specialized, WeightFormat, optimize, specialize,
 };
 use schwann_cpu::{Isa, Target};
-use schwann_ir::{Datum, Graph, Module, Name, Port, Requirement, Sizes, State};
+use schwann_ir::{Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_os::{Watch, write_atomically};
 use schwann_runtime::counters::Charge;
-use schwann_runtime::{Executable, ExecutionContext, RunControl, RunError, Store};
+use schwann_runtime::{Executable, ExecutionContext, Placed, RunControl, RunError, Store};
 
 use crate::defaults::Defaults;
 use crate::error::Cause;
@@ -109,15 +109,20 @@ impl Variant {
 
     pub(crate) fn run(
         &self,
-        inputs: &[Datum],
+        inputs: &[Placed],
         sizes: &Sizes,
         control: RunControl,
         paging: Paging,
-    ) -> Result<Vec<Datum>, RunError> {
-        match &self.sharded {
-            Some(sharded) => sharded.run(&self.executable, inputs, sizes, control, paging),
-            None => self.executable.run_with(inputs, sizes, control),
-        }
+    ) -> Result<Vec<Placed>, RunError> {
+        let Some(sharded) = &self.sharded else {
+            return self.executable.run_placed(inputs, sizes, control);
+        };
+        let inputs: Vec<_> = inputs
+            .iter()
+            .map(Placed::to_host)
+            .collect::<Result<_, _>>()?;
+        let outputs = sharded.run(&self.executable, &inputs, sizes, control, paging)?;
+        Ok(outputs.into_iter().map(Placed::Host).collect())
     }
 
     fn admits(&self, sizes: &Sizes) -> bool {
@@ -232,6 +237,7 @@ impl Model {
                 }
                 return Self::assemble(definition, store, context);
             }
+            store.download().map_err(Cause::Prepare)?;
             let leader = Leader::new(&definition, store, options, context)?;
             Self::assemble(definition, Weights::Split(leader.clone()), &leader.context)
         };
@@ -408,14 +414,16 @@ impl Model {
 
     /// Encodes the weights as this machine runs them, for the compile cache. `definition` is the
     /// model's own, with more metadata.
-    pub(crate) fn encode_as_it_runs(&self, definition: &Definition) -> Encoded {
+    pub(crate) fn encode_as_it_runs(&self, definition: &Definition) -> Result<Encoded, RunError> {
+        let mut store = self.store();
+        store.download()?;
         let read_plain = Store::read_plain(self.usual.executable.plan());
-        encode(
+        Ok(encode(
             definition,
-            &self.store().table,
+            &store.table,
             &read_plain,
             &self.context.machine.isa_name(),
-        )
+        ))
     }
 
     pub(crate) fn weights(&self) -> Weights {
@@ -432,7 +440,7 @@ impl Model {
 
     pub(crate) fn variant_for(
         &self,
-        inputs: &[Datum],
+        inputs: &[Placed],
         sizes: &Sizes,
     ) -> Result<Arc<Variant>, Error> {
         /// Real models need one or two. Past this many, one without assumptions serves all other

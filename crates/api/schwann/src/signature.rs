@@ -4,10 +4,24 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use schwann_artifact::Definition;
-use schwann_ir::{Container, Datum, Dim, List, MAX_SIZE, Port, Sizes, Symbol, Type};
+use schwann_ir::{Container, DType, Datum, Dim, List, MAX_SIZE, Port, Sizes, Symbol, Type};
+use schwann_runtime::{DeviceTensor, Placed};
 
 use crate::error::Cause;
 use crate::{Error, Tensor, Value};
+
+/// What a caller gives for an input.
+#[derive(Clone)]
+pub(crate) enum Given {
+    Host(Value),
+    Device(DeviceTensor),
+}
+
+impl From<Value> for Given {
+    fn from(value: Value) -> Self {
+        Self::Host(value)
+    }
+}
 
 /// The inputs of a model's definition, with the names and the limits of their axes.
 #[derive(Clone, Copy)]
@@ -58,9 +72,9 @@ impl<'a> Signature<'a> {
     pub(crate) fn bind<N: AsRef<str>>(
         self,
         ports: &[Port],
-        given: impl IntoIterator<Item = (N, Value)>,
-    ) -> Result<(Vec<Datum>, Sizes), Error> {
-        let mut slots: Vec<Option<Value>> = vec![None; ports.len()];
+        given: impl IntoIterator<Item = (N, impl Into<Given>)>,
+    ) -> Result<(Vec<Placed>, Sizes), Error> {
+        let mut slots: Vec<Option<Given>> = vec![None; ports.len()];
         for (position, (name, value)) in given.into_iter().enumerate() {
             let has_name = |port: &Port| *port.name == *name.as_ref();
             // Inputs mostly come in order, and there may be hundreds.
@@ -77,7 +91,7 @@ impl<'a> Signature<'a> {
                 }
                 .into());
             };
-            if slots[index].replace(value).is_some() {
+            if slots[index].replace(value.into()).is_some() {
                 return Err(Cause::RepeatedInput(ports[index].name.clone()).into());
             }
         }
@@ -89,7 +103,7 @@ impl<'a> Signature<'a> {
         Ok((inputs.collect::<Result<_, _>>()?, sizes))
     }
 
-    fn check(self, port: &Port, value: Option<Value>, sizes: &mut Sizes) -> Result<Datum, Cause> {
+    fn check(self, port: &Port, given: Option<Given>, sizes: &mut Sizes) -> Result<Placed, Cause> {
         let name = || port.name.clone();
         let ty = self.ty(port);
         let wrong_kind = |found| Cause::WrongKind {
@@ -97,9 +111,20 @@ impl<'a> Signature<'a> {
             found,
             expected: self.type_label(ty),
         };
-        let mut checked =
-            |tensor: Tensor| self.check_tensor(port, &tensor, sizes).map(|()| tensor.0);
-        match (value, ty.container) {
+        let value = match given {
+            Some(Given::Device(tensor)) if ty.container.is_none() => {
+                self.check_tensor(port, tensor.dtype, &tensor.shape, sizes)?;
+                return Ok(Placed::Device(tensor));
+            }
+            Some(Given::Device(_)) => return Err(wrong_kind("a tensor on a GPU")),
+            Some(Given::Host(value)) => Some(value),
+            None => None,
+        };
+        let mut checked = |tensor: Tensor| {
+            self.check_tensor(port, tensor.dtype(), tensor.shape(), sizes)
+                .map(|()| tensor.0)
+        };
+        let datum = match (value, ty.container) {
             (Some(Value::Tensor(tensor)), None) => Ok(Datum::Tensor(checked(tensor)?)),
             (Some(Value::Tensor(tensor)), Some(Container::Optional)) => {
                 Ok(Datum::Container(vec![checked(tensor)?]))
@@ -119,39 +144,46 @@ impl<'a> Signature<'a> {
                 name: name(),
                 expected: self.type_label(ty),
             }),
-        }
+        };
+        datum.map(Placed::Host)
     }
 
-    fn check_tensor(self, port: &Port, tensor: &Tensor, sizes: &mut Sizes) -> Result<(), Cause> {
+    fn check_tensor(
+        self,
+        port: &Port,
+        dtype: DType,
+        shape: &[usize],
+        sizes: &mut Sizes,
+    ) -> Result<(), Cause> {
         let name = port.name.clone();
         let ty = self.ty(port);
         let wrong_shape = |name| {
             let expected = List(&self.axis_labels(ty)).to_string();
             Cause::WrongShape {
                 name,
-                found: tensor.shape().to_vec(),
+                found: shape.to_vec(),
                 expected,
             }
         };
-        if tensor.dtype() != ty.dtype {
+        if dtype != ty.dtype {
             return Err(Cause::WrongType {
                 name,
-                found: tensor.dtype(),
+                found: dtype,
                 expected: ty.dtype,
             });
         }
         if ty.container.is_some() {
             // Each tensor in a container has its own sizes.
-            return if tensor.shape().len() == ty.rank() {
+            return if shape.len() == ty.rank() {
                 Ok(())
             } else {
                 Err(wrong_shape(name))
             };
         }
-        if !sizes.unify(&ty.shape, tensor.shape()) {
+        if !sizes.unify(&ty.shape, shape) {
             return Err(wrong_shape(name));
         }
-        for (dim, &found) in ty.shape.iter().zip(tensor.shape()) {
+        for (dim, &found) in ty.shape.iter().zip(shape) {
             let Some(symbol) = dim.as_symbol() else {
                 continue;
             };

@@ -181,16 +181,19 @@ pub fn adapters() -> Vec<Adapter> {
 /// Opens adapter `index`, or else the best that is not emulated. All callers that open one adapter
 /// share a device.
 pub fn open(index: Option<usize>) -> Result<Arc<dyn Device>, Error> {
-    static OPENED: Mutex<BTreeMap<usize, Weak<Gpu>>> = Mutex::new(BTreeMap::new());
+    static OPENED: Mutex<BTreeMap<usize, Weak<Handle>>> = Mutex::new(BTreeMap::new());
     let index = usable(index)?;
     let mut opened = OPENED.lock();
     let alive = opened
         .get(&index)
         .and_then(Weak::upgrade)
-        .filter(|gpu| gpu.check().is_ok());
-    let gpu = alive.map_or_else(|| request(index, Restrictions::default()).map(Arc::new), Ok)?;
-    opened.insert(index, Arc::downgrade(&gpu));
-    Ok(Arc::new(Handle(gpu)))
+        .filter(|handle| handle.0.check().is_ok());
+    let handle = match alive {
+        Some(handle) => handle,
+        None => Arc::new(Handle(request(index, Restrictions::default())?.into())),
+    };
+    opened.insert(index, Arc::downgrade(&handle));
+    Ok(handle)
 }
 
 /// Opens an adapter as [`open`] does, but as an unshared device with `restrictions`.

@@ -5,14 +5,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once, OnceLock, mpsc};
 use std::time::Duration;
 
-use bytes::Bytes;
 use schwann_compiler::Backend;
 use schwann_plan::Segment;
 use schwann_runtime::{Allocation, Cancellation, Device, DeviceSegment, RunError};
 
 use crate::adapter::{FORKED, TensorCores, is_forked};
 use crate::backend::Capabilities;
-use crate::memory::{Memory, Uploads};
+use crate::memory::Memory;
 use crate::pipeline::Pipelines;
 use crate::segment::LoadedSegment;
 
@@ -26,7 +25,6 @@ pub(crate) struct Gpu {
     /// The most bytes in one binding. It is a power of two.
     pub part_len: usize,
     pub pipelines: Pipelines,
-    pub uploads: Uploads,
     /// The driver's reason, once the device is lost.
     lost: Arc<OnceLock<String>>,
 }
@@ -59,7 +57,6 @@ impl Gpu {
             limits,
             part_len,
             pipelines: Pipelines::default(),
-            uploads: Uploads::default(),
             lost,
         }
     }
@@ -225,10 +222,6 @@ impl Device for Handle {
         &self.0.capabilities
     }
 
-    fn has_tensor_cores(&self) -> bool {
-        self.0.capabilities.tensor_cores
-    }
-
     fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, RunError> {
         Ok(Memory::new(&self.0, len)?)
     }
@@ -236,10 +229,10 @@ impl Device for Handle {
     fn load(
         &self,
         segment: &Segment,
-        contents: &[Option<Bytes>],
+        constants: &[Option<Arc<dyn Allocation>>],
     ) -> Result<Box<dyn DeviceSegment>, RunError> {
         Ok(Box::new(self.0.guarded(|| {
-            LoadedSegment::new(&self.0, segment, contents)
+            LoadedSegment::new(&self.0, segment, constants)
         })?))
     }
 }

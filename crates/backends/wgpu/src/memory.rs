@@ -1,13 +1,11 @@
 //! GPU memory. An allocation larger than one binding is split into parts, among which shaders
 //! choose at each access.
 
-use std::collections::HashMap;
+use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 
-use bytes::Bytes;
-use parking_lot::Mutex;
 use schwann_runtime::{Allocation, Cancellation, RunError};
 use wgpu::BufferUsages;
 
@@ -23,39 +21,17 @@ pub(crate) struct Memory {
     pub id: u64,
     pub len: usize,
     pub parts: Vec<wgpu::Buffer>,
-    /// The host's copy of an uploaded constant. Its address is a key of [`Uploads`], so it must
-    /// stay allocated.
-    _source: Option<Bytes>,
 }
 
-/// The weights on a GPU, by their address in the host's memory, so that all plans of a model share
-/// them.
-#[derive(Default)]
-pub(crate) struct Uploads(Mutex<HashMap<Range<usize>, Weak<Memory>>>);
-
 impl Memory {
+    /// The memory behind `allocation`, unless it is another back end's.
+    pub fn of(allocation: &Arc<dyn Allocation>) -> Option<Arc<Self>> {
+        let any: Arc<dyn Any + Send + Sync> = allocation.clone();
+        any.downcast().ok()
+    }
+
     /// Allocates `len` bytes of zeros.
     pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>, RunError> {
-        Self::allocate(gpu, len, None)
-    }
-
-    /// Uploads `bytes`, or shares an earlier upload of them.
-    pub fn of_constant(gpu: &Arc<Gpu>, bytes: &Bytes) -> Result<Arc<Self>, RunError> {
-        let place = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
-        let mut uploads = gpu.uploads.0.lock();
-        if let Some(known) = uploads.get(&place).and_then(Weak::upgrade) {
-            return Ok(known);
-        }
-        let memory = Self::allocate(gpu, bytes.len(), Some(bytes.clone()))?;
-        memory.write(bytes)?;
-        if uploads.len() == uploads.capacity() {
-            uploads.retain(|_, known| known.strong_count() > 0);
-        }
-        uploads.insert(place, Arc::downgrade(&memory));
-        Ok(memory)
-    }
-
-    fn allocate(gpu: &Arc<Gpu>, len: usize, source: Option<Bytes>) -> Result<Arc<Self>, RunError> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let count = Self::parts_for(gpu, len);
         if count >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
@@ -74,7 +50,6 @@ impl Memory {
             id,
             len,
             parts,
-            _source: source,
         }))
     }
 
@@ -146,6 +121,10 @@ impl Memory {
 }
 
 impl Allocation for Memory {
+    fn size(&self) -> usize {
+        self.len
+    }
+
     fn write(&self, bytes: &[u8]) -> Result<(), RunError> {
         // The staging memory is given back only by a submission.
         const WORTH_WAITING: usize = 1 << 20;
@@ -163,18 +142,25 @@ impl Allocation for Memory {
         })
     }
 
-    fn read(&self, bytes: &mut [u8]) -> Result<(), RunError> {
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), RunError> {
+        if offset.saturating_add(bytes.len()) > self.len {
+            return Err(RunError::wrong_size());
+        }
+        // A copy starts on a word.
+        let skipped = offset % WORD;
         self.gpu.guarded(|| {
-            let readback = self.gpu.readback_buffer(bytes.len().min(TRANSFER));
-            for (start, chunk) in (0..).step_by(TRANSFER).zip(bytes.chunks_mut(TRANSFER)) {
+            let readback = self
+                .gpu
+                .readback_buffer(skipped + bytes.len().min(TRANSFER));
+            for (start, chunk) in (offset..).step_by(TRANSFER).zip(bytes.chunks_mut(TRANSFER)) {
                 let mut encoder = self.gpu.encoder();
                 let len = chunk.len();
-                self.copy_to(&mut encoder, start..start + len, &readback, 0);
+                self.copy_to(&mut encoder, start - skipped..start + len, &readback, 0);
                 self.gpu.submit_and_wait(
                     encoder,
                     &[&readback],
                     &Cancellation::default(),
-                    |views| chunk.copy_from_slice(&views[0][..len]),
+                    |views| chunk.copy_from_slice(&views[0][skipped..][..len]),
                 )?;
             }
             Ok(())

@@ -6,8 +6,10 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use schwann_ir::{Dim, Name};
-use schwann_plan::{Buffer, Compute, Order, Prepack, PreparedKey, Segment, Step, Storage};
+use schwann_ir::Dim;
+use schwann_plan::{
+    Buffer, Compute, HeldWeight, Order, Prepack, PreparedKey, Segment, Step, Storage,
+};
 
 #[derive(Default)]
 pub(crate) struct Hoister {
@@ -119,17 +121,34 @@ fn prepack(mut segment: Segment) -> Prepack {
     Prepack {
         key,
         bytes,
-        reorders: reordering(&segment),
+        holds: held_weights(&segment),
         segment,
     }
 }
 
-/// The weight that `segment` only permutes, if that is all it does, and the new order.
-fn reordering(segment: &Segment) -> Option<(Name, Order)> {
-    let ([step], [output, source]) = (&segment.steps[..], &segment.buffers[..]) else {
-        return None;
-    };
-    let (Compute::Copy, Storage::Weight(name)) = (&*step.compute, &source.storage) else {
+/// The weights that `segment` copies whole, if all it does is to fill each part of its result once.
+fn held_weights(segment: &Segment) -> Vec<HeldWeight> {
+    let mut written = Dim::ZERO;
+    for step in &segment.steps {
+        if !matches!(*step.compute, Compute::Copy) {
+            return Vec::new();
+        }
+        let to = step.output();
+        written = written + to.ty().count() * to.dtype.size().into();
+    }
+    if written != segment.buffers[0].bytes() {
+        return Vec::new();
+    }
+    let steps = segment.steps.iter();
+    steps
+        .filter_map(|step| held_weight(segment, step))
+        .collect()
+}
+
+/// The weight that the copy `step` only permutes, if that is all it does.
+fn held_weight(segment: &Segment, step: &Step) -> Option<HeldWeight> {
+    let source = &segment.buffers[step.inputs()[0].buffer];
+    let Storage::Weight(name) = &source.storage else {
         return None;
     };
     let ty = &source.ty;
@@ -151,8 +170,11 @@ fn reordering(segment: &Segment) -> Option<(Name, Order)> {
             .chain([1])
             .collect();
     }
-    let is_whole = to.is_dense()
-        && output.bytes() == source.bytes()
-        && order.is_permutation_of(ty.count().as_size()?);
-    is_whole.then(|| (name.clone(), order))
+    let start = to.offset.as_size()? * to.dtype.size();
+    let is_whole = to.is_dense() && order.is_permutation_of(ty.count().as_size()?);
+    is_whole.then_some(HeldWeight {
+        name: name.clone(),
+        bytes: start..start + source.bytes().as_size()?,
+        order,
+    })
 }

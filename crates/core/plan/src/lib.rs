@@ -21,7 +21,7 @@ pub use fused::{Expression, Instruction, Source};
 pub use matmul::{
     Contraction, Conv, DotType, Format, MatMul, PackedMatMul, RightLayout, WeightEncoding,
 };
-pub use prepack::{Order, Prepack, PreparedKey};
+pub use prepack::{HeldWeight, Order, Prepack, PreparedKey};
 pub use program::{Buffer, Location, Plan, Program, Segment, Statement, Step, Storage};
 pub use quantize::{Grid, QuantizeMode};
 pub use view::{View, row_major, surviving_axis, with_innermost};

@@ -1,5 +1,7 @@
 //! Work on frozen weights that is done once, ahead of all runs: packing and constant folding.
 
+use std::ops::Range;
+
 use schwann_ir::Name;
 
 use crate::Segment;
@@ -18,9 +20,20 @@ pub struct Prepack {
     pub bytes: usize,
     /// Steps without symbolic sizes, which write buffer 0.
     pub segment: Segment,
-    /// If the steps only permute one whole weight: that weight and its new order. The prepared
-    /// buffer can then replace the weight, so that a model is held only once.
-    pub reorders: Option<(Name, Order)>,
+    /// If the steps only permute and concatenate: the weights that the prepared buffer holds whole.
+    /// It can then replace them, so that a model is held only once.
+    pub holds: Vec<HeldWeight>,
+}
+
+/// A weight that is one contiguous part of a prepared buffer.
+#[derive(Clone, Debug)]
+pub struct HeldWeight {
+    /// The weight's name.
+    pub name: Name,
+    /// Where it is in the buffer.
+    pub bytes: Range<usize>,
+    /// The order of its elements there.
+    pub order: Order,
 }
 
 /// An order for the elements of a tensor. Counting through `shape` in row-major order visits the

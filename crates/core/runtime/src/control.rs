@@ -8,7 +8,7 @@ use schwann_ir::{Name, Sizes};
 use schwann_plan::{Segment, Step, Storage, View};
 
 use crate::binding::locate;
-use crate::{Mirror, RunError, Workspaces};
+use crate::{DeviceOutputs, Mirror, RunError, Workspaces};
 
 /// The state, memory and checks of one run. The default has none.
 #[derive(Default)]
@@ -22,6 +22,11 @@ pub struct RunControl<'c, 's> {
     /// For each output, memory to compute it in. That is taken if it is large enough and a kernel
     /// makes the output.
     pub outputs: &'c mut [Option<Box<dyn HostBuffer>>],
+    /// The outputs that [`Executable::run_placed`](crate::Executable::run_placed) leaves on the
+    /// device.
+    pub device_outputs: Option<DeviceOutputs<'c>>,
+    /// The caller's [stream](crate::RunHooks::stream), on which the device's work is ordered.
+    pub stream: Option<usize>,
     /// Where to keep the temporaries, in place of the executable's own.
     pub workspaces: Option<&'c Workspaces>,
     /// Receives every kernel call.

@@ -30,10 +30,32 @@ impl Mirror {
         }
     }
 
+    /// For state that lives in `memory`, on the device. The host's memory may have any contents.
+    pub fn of_device(memory: Arc<dyn Allocation>) -> Self {
+        Self {
+            copy: Some(memory),
+            latest: Latest::Device,
+        }
+    }
+
+    /// Whether the device has contents that the host lacks.
+    pub fn is_on_device(&self) -> bool {
+        self.latest == Latest::Device
+    }
+
+    /// Brings the device's copy up to date, if there is one.
+    pub fn flush(&mut self, host: &[u8]) -> Result<(), RunError> {
+        if let Some(copy) = self.copy.as_ref().filter(|_| self.latest == Latest::Host) {
+            copy.write(host)?;
+            self.latest = Latest::Both;
+        }
+        Ok(())
+    }
+
     /// Brings the `host`'s memory up to date.
     pub fn fetch(&mut self, host: &mut [u8]) -> Result<(), RunError> {
         if let Some(copy) = self.copy.as_ref().filter(|_| self.latest == Latest::Device) {
-            copy.read(host)?;
+            copy.read(0, host)?;
             self.latest = Latest::Both;
         }
         Ok(())
@@ -44,8 +66,8 @@ impl Mirror {
         self.latest = Latest::Host;
     }
 
-    /// Repeats on the device a [copy](Allocation::copy_within) that the host has made in its
-    /// memory.
+    /// Makes a [copy](Allocation::copy_within) on the device. The host has to make it in its memory
+    /// too, unless the state [is on the device](Self::is_on_device).
     pub fn copy_within(&mut self, pairs: &[[usize; 2]], len: usize) -> Result<(), RunError> {
         self.copy
             .iter()
@@ -59,17 +81,19 @@ impl Mirror {
         host: &[u8],
         writes: bool,
     ) -> Result<Arc<dyn Allocation>, RunError> {
-        let copy = self
-            .copy
-            .clone()
-            .map_or_else(|| device.allocate(host.len()), Ok)?;
-        if self.latest == Latest::Host {
-            copy.write(host)?;
-            self.latest = Latest::Both;
+        let copy = match &self.copy {
+            Some(copy) => copy.clone(),
+            None if self.latest == Latest::Host => device.allocate_uninit(host.len())?,
+            None => device.allocate(host.len())?,
+        };
+        if copy.size() < host.len() {
+            return Err(RunError::wrong_size());
         }
+        self.copy = Some(copy.clone());
+        self.flush(host)?;
         if writes {
             self.latest = Latest::Device;
         }
-        Ok(self.copy.insert(copy).clone())
+        Ok(copy)
     }
 }

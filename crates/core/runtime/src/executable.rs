@@ -1,6 +1,6 @@
 //! A plan that is joined to its weights and ready to run.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use schwann_ir::{Datum, Sizes};
@@ -9,9 +9,11 @@ use schwann_plan::{Location, Plan, Program, Segment, Statement};
 use crate::binding::Binding;
 use crate::memory::Workspaces;
 use crate::offload::{Offloaded, Readers};
-use crate::run::{Driver, Run};
+use crate::recent::Recent;
+use crate::run::{Driver, Frame, Run};
 use crate::step_jobs::Kernels;
-use crate::{ExecutionContext, Mirror, RunControl, RunError, Store, try_lock};
+use crate::uploads::Constants;
+use crate::{ExecutionContext, Mirror, Placed, RunControl, RunError, Store};
 
 /// A loaded plan. Any number of threads may run it at once.
 pub struct Executable {
@@ -19,6 +21,8 @@ pub struct Executable {
     context: ExecutionContext,
     /// One for each statement of the plan's program.
     loaded: Vec<LoadedStatement>,
+    /// For each input, whether a statement on the host reads it.
+    host_reads: Vec<bool>,
     /// One for each replica, so that memory stays near the cores that first touched it.
     workspaces: Vec<Workspaces>,
 }
@@ -36,12 +40,11 @@ pub(crate) struct HostSegment {
     /// For each buffer, its contents if they are the same in every run.
     pub contents: Vec<Option<Bytes>>,
     kernels: Kernels,
-    /// The most recently used first.
-    bindings: Mutex<Vec<(Sizes, Arc<Binding>)>>,
+    bindings: Recent<Binding>,
 }
 
 impl Executable {
-    /// Joins `plan` to `store`, in which it prepacks what is missing.
+    /// Joins `plan` to `store`, in which it prepacks and uploads what is missing.
     pub fn new(
         plan: Plan,
         store: &mut Store,
@@ -49,12 +52,19 @@ impl Executable {
     ) -> Result<Self, RunError> {
         let context = context.into();
         let _on_its_cores = context.placement.enter();
-        store.prepare(&plan, context.machine)?;
+        let constants = store.prepare_on(&plan, context.machine, context.device.as_ref())?;
+        let program = &plan.program;
+        let readers = Readers::of(program);
+        let host_reads = program
+            .inputs
+            .iter()
+            .map(|(value, _)| readers.include(*value, Location::Host));
         let workspaces = (0..context.placement.replicas())
             .map(|_| Workspaces::new(context.meter.clone()))
             .collect();
         Ok(Self {
-            loaded: load(&plan.program, store, &context)?,
+            loaded: load(program, store, &constants, &context)?,
+            host_reads: host_reads.collect(),
             plan,
             context,
             workspaces,
@@ -76,8 +86,38 @@ impl Executable {
         &self,
         inputs: &[Datum],
         sizes: &Sizes,
-        control: RunControl,
+        mut control: RunControl,
     ) -> Result<Vec<Datum>, RunError> {
+        let program = &self.plan.program;
+        let outputs = std::mem::take(&mut control.outputs);
+        self.within_run(control, |run| {
+            run.program(program, &self.loaded, inputs, sizes.clone(), outputs)
+        })
+    }
+
+    /// Like [`Executable::run_with`], for inputs that may be on the plan's device. It leaves
+    /// [some outputs](RunControl::device_outputs) there.
+    pub fn run_placed(
+        &self,
+        inputs: &[Placed],
+        sizes: &Sizes,
+        mut control: RunControl,
+    ) -> Result<Vec<Placed>, RunError> {
+        let program = &self.plan.program;
+        let outputs = std::mem::take(&mut control.outputs);
+        let mut frame = Frame::new(program, inputs.len(), sizes.clone(), outputs);
+        frame.device_outputs = control.device_outputs;
+        self.within_run(control, |run| {
+            run.placed_program(program, &self.loaded, inputs, &self.host_reads, frame)
+        })
+    }
+
+    /// Calls `work` with the threads, the workspace and the state of a run.
+    fn within_run<T>(
+        &self,
+        control: RunControl,
+        work: impl FnOnce(&mut Run) -> Result<T, RunError>,
+    ) -> Result<T, RunError> {
         let placement = self.context.placement.admit(&control.cancellation)?;
         let own_workspaces = &self.workspaces[placement.replica()];
         let workspace = control.workspaces.unwrap_or(own_workspaces).lease();
@@ -101,18 +141,12 @@ impl Executable {
                 times: control.times,
                 cancellation: control.cancellation,
                 finds_nan: control.finds_nan,
+                stream: control.stream,
             },
             state: &mut *control.state,
             mirrors,
         };
-        let program = &self.plan.program;
-        let results = run.program(
-            program,
-            &self.loaded,
-            inputs,
-            sizes.clone(),
-            control.outputs,
-        )?;
+        let results = work(&mut run)?;
         drop(run);
         for (mirror, host) in transient.iter_mut().zip(control.state) {
             mirror.fetch(host)?;
@@ -124,6 +158,7 @@ impl Executable {
 fn load(
     program: &Program,
     store: &Store,
+    constants: &Constants,
     context: &ExecutionContext,
 ) -> Result<Vec<LoadedStatement>, RunError> {
     let device = context.device.as_ref();
@@ -133,24 +168,29 @@ fn load(
         let segment = match statement {
             Statement::Segment(segment) => segment,
             Statement::Dynamic { regions, .. } => {
-                let regions = regions.iter().map(|region| load(region, store, context));
+                let regions = regions
+                    .iter()
+                    .map(|region| load(region, store, constants, context));
                 loaded.push(LoadedStatement::Regions(regions.collect::<Result<_, _>>()?));
                 continue;
             }
         };
-        let mut contents = Vec::new();
-        for buffer in &segment.buffers {
-            contents.push(store.contents(&buffer.storage, context.machine)?);
-        }
         loaded.push(match segment.location {
-            Location::Host => LoadedStatement::Host(HostSegment {
-                contents,
-                kernels: Kernels::new(segment, context.machine, context.rank.as_ref()),
-                bindings: Mutex::default(),
-            }),
+            Location::Host => {
+                let mut contents = Vec::new();
+                for buffer in &segment.buffers {
+                    contents.push(store.contents(&buffer.storage, context.machine)?);
+                }
+                LoadedStatement::Host(HostSegment {
+                    contents,
+                    kernels: Kernels::new(segment, context.machine, context.rank.as_ref()),
+                    bindings: Recent::default(),
+                })
+            }
             Location::Device => {
                 let (device, readers) = device.as_ref().expect("the plan was made for a device");
-                LoadedStatement::Device(Offloaded::new(device, segment, &contents, readers)?)
+                let offloaded = Offloaded::new(device, segment, constants, program, readers)?;
+                LoadedStatement::Device(offloaded)
             }
         });
     }
@@ -160,20 +200,7 @@ fn load(
 impl HostSegment {
     /// The binding of `segment` for `sizes`, from the cache if it is there.
     pub fn binding(&self, segment: &Segment, sizes: &Sizes) -> Result<Arc<Binding>, RunError> {
-        /// Binding costs about a microsecond a step, so only the most recent are worth their
-        /// memory.
-        const KEPT: usize = 16;
-        if let Some(mut bindings) = try_lock(&self.bindings)
-            && let Some(index) = bindings.iter().position(|(bound, _)| bound == sizes)
-        {
-            bindings[..=index].rotate_right(1);
-            return Ok(bindings[0].1.clone());
-        }
-        let binding = Arc::new(Binding::new(segment, &self.kernels, sizes)?);
-        if let Some(mut bindings) = try_lock(&self.bindings) {
-            bindings.insert(0, (sizes.clone(), binding.clone()));
-            bindings.truncate(KEPT);
-        }
-        Ok(binding)
+        self.bindings
+            .get(sizes, || Ok(Binding::new(segment, &self.kernels, sizes)?))
     }
 }

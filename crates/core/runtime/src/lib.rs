@@ -25,12 +25,15 @@ mod memory;
 mod memory_plan;
 mod offload;
 mod outputs;
+mod placed;
 mod placement;
+mod recent;
 mod run;
 mod step_jobs;
 mod store;
 mod thread_pool;
 pub mod topology;
+mod uploads;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -39,12 +42,14 @@ pub use binding::Demand;
 pub use context::{ExecutionContext, Machine};
 pub use control::{Cancellation, HostBuffer, RunControl, StepTime};
 pub use device::{
-    Access, Allocation, Device, DeviceBuffer, DeviceSegment, Dispatch, Inspector, RunHooks,
+    Access, Allocation, Device, DeviceBuffer, DeviceMemory, DeviceSegment, Dispatch, ForeignMemory,
+    Inspector, RunHooks,
 };
 pub use device_state::Mirror;
 pub use error::RunError;
 pub use executable::Executable;
 pub use memory::{Workspaces, zeroed_buffer};
+pub use placed::{DeviceOutputs, DeviceTensor, OutputAllocator, Placed};
 pub use placement::Placement;
 pub use store::{BytesRead, Store};
 pub use thread_pool::{PoolGuard, for_each, on_openmp};

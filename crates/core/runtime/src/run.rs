@@ -2,7 +2,6 @@
 //! pipeline.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -16,7 +15,10 @@ use crate::launch::{Launch, Memory};
 use crate::memory::Workspace;
 use crate::outputs::Outputs;
 use crate::placement::PlacementGuard;
-use crate::{Allocation, Cancellation, ExecutionContext, HostBuffer, Mirror, RunError, StepTime};
+use crate::{
+    Cancellation, DeviceOutputs, DeviceTensor, ExecutionContext, HostBuffer, Mirror, RunError,
+    StepTime,
+};
 
 /// What a run holds from its start to its end.
 pub(crate) struct Run<'a, 'c, 's> {
@@ -34,6 +36,7 @@ pub(crate) struct Driver<'a, 'c> {
     pub times: Option<&'c mut Vec<StepTime>>,
     pub cancellation: Cancellation<'c>,
     pub finds_nan: bool,
+    pub stream: Option<usize>,
 }
 
 /// The values of one call of a program or a region.
@@ -42,13 +45,38 @@ pub(crate) struct Frame<'f> {
     /// The values on the host. A loop fills this map in each iteration, so its hash must be quick.
     pub values: FxHashMap<Value, Datum>,
     /// The values on the device.
-    pub resident: FxHashMap<Value, Arc<dyn Allocation>>,
+    pub resident: FxHashMap<Value, DeviceTensor>,
     outputs: &'f [Value],
     /// The caller's memory for some of the `outputs`.
     output_buffers: &'f mut [Option<Box<dyn HostBuffer>>],
+    /// The `outputs` that the caller wants on the device.
+    pub device_outputs: Option<DeviceOutputs<'f>>,
+    /// Those of them that the device has computed in place, by their index.
+    pub computed_in_place: FxHashMap<usize, DeviceTensor>,
 }
 
-impl Frame<'_> {
+impl<'f> Frame<'f> {
+    /// A frame without values, for a call of `program` with so many `inputs`.
+    pub fn new(
+        program: &'f Program,
+        inputs: usize,
+        sizes: Sizes,
+        output_buffers: &'f mut [Option<Box<dyn HostBuffer>>],
+    ) -> Self {
+        assert_eq!(inputs, program.inputs.len(), "one value for each input");
+        let mut values = FxHashMap::default();
+        values.reserve(inputs + program.outputs.len());
+        Self {
+            sizes,
+            values,
+            resident: FxHashMap::default(),
+            outputs: &program.outputs,
+            output_buffers,
+            device_outputs: None,
+            computed_in_place: FxHashMap::default(),
+        }
+    }
+
     /// The caller's memory for `value`, if there is any with `len` bytes.
     pub fn take_output_buffer(&mut self, value: Value, len: usize) -> Option<Box<dyn HostBuffer>> {
         let buffers = self.output_buffers.iter_mut().zip(self.outputs);
@@ -68,28 +96,26 @@ impl Run<'_, '_, '_> {
         sizes: Sizes,
         output_buffers: &mut [Option<Box<dyn HostBuffer>>],
     ) -> Result<Vec<Datum>, RunError> {
-        assert_eq!(
-            inputs.len(),
-            program.inputs.len(),
-            "one value for each input"
-        );
-        self.driver.cancellation.check()?;
-        let mut frame = Frame {
-            sizes,
-            values: FxHashMap::default(),
-            resident: FxHashMap::default(),
-            outputs: &program.outputs,
-            output_buffers,
-        };
-        frame
-            .values
-            .reserve(program.inputs.len() + program.outputs.len());
+        let mut frame = Frame::new(program, inputs.len(), sizes, output_buffers);
         for ((value, ty), input) in program.inputs.iter().zip(inputs) {
             input.unify(ty, &mut frame.sizes)?;
             frame.values.insert(*value, input.clone());
         }
+        self.statements(program, loaded, &mut frame)?;
+        let outputs = program.outputs.iter();
+        Ok(outputs.map(|output| frame.values[output].clone()).collect())
+    }
+
+    /// Runs the statements of `program` in a `frame` that has its inputs.
+    pub fn statements(
+        &mut self,
+        program: &Program,
+        loaded: &[LoadedStatement],
+        frame: &mut Frame,
+    ) -> Result<(), RunError> {
+        self.driver.cancellation.check()?;
         for (index, (statement, loaded)) in program.statements.iter().zip(loaded).enumerate() {
-            self.statement(statement, loaded, &mut frame)?;
+            self.statement(statement, loaded, frame)?;
             for value in &program.last_uses[index] {
                 frame.resident.remove(value);
                 if let Some(Datum::Tensor(tensor)) = frame.values.remove(value) {
@@ -100,8 +126,7 @@ impl Run<'_, '_, '_> {
                 frame.sizes.forget(symbol);
             }
         }
-        let outputs = program.outputs.iter();
-        Ok(outputs.map(|output| frame.values[output].clone()).collect())
+        Ok(())
     }
 
     fn statement(

@@ -1,25 +1,35 @@
 //! A model's weights, and the buffers that prepacks have made of them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use schwann_ir::{DType, Dim, EvalError, Name, Sizes, Tensor, Type};
 use schwann_plan::{
-    Buffer, Order, Plan, Prepack, PreparedKey, Segment, Step, Storage, View, Weight, WeightTable,
+    Buffer, HeldWeight, Location, Order, Plan, Prepack, PreparedKey, Segment, Step, Storage, View,
+    Weight, WeightTable,
 };
 
 use crate::binding::Binding;
 use crate::launch::Memory;
 use crate::memory::{Block, Workspaces};
 use crate::step_jobs::Kernels;
-use crate::{Cancellation, Machine, RunError};
+use crate::uploads::{Constants, Uploads};
+use crate::{Allocation, Cancellation, Device, Machine, RunError};
 
 /// A model's weight table, with the means to prepare it for a plan. Clones share their memory.
+///
+/// A weight that a device holds whole, in any order, leaves the host unless the host reads it too.
+/// It is downloaded for whatever needs it later.
 #[derive(Clone, Debug, Default)]
 pub struct Store {
-    /// The weights and the prepared buffers.
+    /// The weights and the prepared buffers on the host.
     pub table: WeightTable,
+    /// The weights that only the device has.
+    on_device: BTreeMap<Name, DeviceWeight>,
+    uploads: Uploads,
     /// Whether the plain weights still point into a source file.
     is_borrowed: bool,
     /// The weights that [`Store::share`] has taken from another store, and that need no copy.
@@ -58,9 +68,7 @@ impl Store {
     /// prepared buffer covers only their names.
     pub fn share(&mut self, other: &Self, machine: Machine) -> Result<(), RunError> {
         let common: Vec<&Name> = other
-            .table
-            .weights
-            .keys()
+            .names()
             .filter(|&name| self.table.weights.contains_key(name))
             .collect();
         for &name in &common {
@@ -71,13 +79,15 @@ impl Store {
             }
         }
         for name in common {
+            let Some(theirs) = other.table.weights.get(name) else {
+                continue;
+            };
             // A plain copy can serve any plan.
-            if self.shared.insert(name.clone()) || other.table.weights[name].order.is_none() {
-                self.table
-                    .weights
-                    .insert(name.clone(), other.table.weights[name].clone());
+            if self.shared.insert(name.clone()) || theirs.order.is_none() {
+                self.table.weights.insert(name.clone(), theirs.clone());
             }
         }
+        self.uploads.share(&other.uploads);
         for (&key, bytes) in &other.table.prepared {
             self.table
                 .prepared
@@ -87,39 +97,130 @@ impl Store {
         Ok(())
     }
 
-    /// Makes all that `plan` reads at run time. A weight that it reads only in another order is
-    /// kept only so.
+    /// Makes all that `plan`, which has no segment for a device, reads at run time. A weight that
+    /// it reads only in another order is kept only so.
     pub fn prepare(&mut self, plan: &Plan, machine: Machine) -> Result<(), RunError> {
-        let reads = PlanReads::of(plan);
-        let pending = self.missing_prepacks(plan, &reads);
-        let replacements = self.replacements(plan, &reads)?;
+        self.prepare_on(plan, machine, None).map(drop)
+    }
+
+    /// Like [`Store::prepare`], and uploads what the plan reads on `device`. The host holds each of
+    /// those buffers only while it is being sent.
+    pub(crate) fn prepare_on(
+        &mut self,
+        plan: &Plan,
+        machine: Machine,
+        device: Option<&Arc<dyn Device>>,
+    ) -> Result<Constants, RunError> {
+        if !self.uploads.are_on(device) {
+            self.download()?;
+            self.uploads = Uploads::to(device);
+        }
+        let on_host = PlanReads::at(plan, Location::Host);
+        let on_device = PlanReads::at(plan, Location::Device);
+        let mut replacements = self.replacements(plan, &on_host)?;
+        // An artifact stores a weight and a prepared buffer once only if they coincide.
+        replacements.retain(|_, replacement| replacement.is_whole);
+        let mut moves = self.replacements(plan, &on_device)?;
+        for name in &on_device.weights {
+            moves.insert(name.clone(), self.as_it_is(name)?);
+        }
+        moves.retain(|name, _| !on_host.weights.contains(name) && !replacements.contains_key(name));
+
+        let mut constants = self.upload_what_exists(plan, machine)?;
+        let mut unsent = on_device.prepared.clone();
+        unsent.retain(|&key| !constants.contains_key(&Storage::Prepared(key)));
+        let pending = self.missing_prepacks(plan, &on_host.prepared | &unsent);
         // No model depends on a new store yet, so a failure may leave it without those weights.
         let is_new = self.is_borrowed;
-        let is_replaced = |name: &Name| is_new && replacements.contains_key(name);
-        self.run_prepacks(&pending, &reads.prepared, is_replaced, machine)?;
+        let is_replaced =
+            |name: &Name| is_new && (replacements.contains_key(name) || moves.contains_key(name));
+        let destinations = Destinations {
+            host: &on_host.prepared,
+            device: &unsent,
+            constants: &mut constants,
+        };
+        self.run_prepacks(&pending, destinations, is_replaced, machine)?;
 
-        for name in reads.weights {
+        for name in on_host.weights {
             let weight = Weight::plain(self.plain(&name, machine)?);
+            self.on_device.remove(&name);
             self.table.weights.insert(name, weight);
         }
         for (name, replacement) in replacements {
-            let bytes = self.table.prepared[&replacement.key].clone();
-            let tensor = Tensor::from_bytes(replacement.dtype, &replacement.shape, bytes);
-            let weight = Weight {
-                tensor: tensor.map_err(invalid)?,
-                order: Some(replacement.order),
-            };
+            let bytes = self.contents(&replacement.storage, machine)?;
+            let weight = replacement.weight(bytes.expect("it has been prepared"))?;
+            self.on_device.remove(&name);
             self.table.weights.insert(name, weight);
+        }
+        for (name, place) in moves {
+            let memory = constants[&place.storage].clone();
+            let weight = DeviceWeight { memory, place };
+            self.table.weights.remove(&name);
+            self.on_device.insert(name, weight);
+        }
+        for key in on_device.prepared.difference(&on_host.prepared) {
+            self.table.prepared.remove(key);
         }
         if std::mem::take(&mut self.is_borrowed) {
             self.detach()?;
         }
+        Ok(constants)
+    }
+
+    /// The device's memory for all that `plan` reads there, except what a prepack has yet to make.
+    fn upload_what_exists(&mut self, plan: &Plan, machine: Machine) -> Result<Constants, RunError> {
+        let mut constants = Constants::new();
+        for buffer in buffers_at(plan, Location::Device) {
+            let storage = &buffer.storage;
+            if let Some(memory) = self.uploads.find(storage) {
+                constants.insert(storage.clone(), memory);
+                continue;
+            }
+            let Some(bytes) = self.contents(storage, machine)? else {
+                continue;
+            };
+            // A stored buffer of the wrong size is made again.
+            let is_stale = plan.prepacks.iter().any(|prepack| {
+                *storage == Storage::Prepared(prepack.key) && prepack.bytes != bytes.len()
+            });
+            if !is_stale {
+                self.uploads.send(storage.clone(), &bytes, &mut constants)?;
+            }
+            if let Storage::Weight(name) = storage {
+                self.release(name);
+            }
+        }
+        Ok(constants)
+    }
+
+    /// Brings the weights that only a device has back into [`Store::table`], in the device's order.
+    pub fn download(&mut self) -> Result<(), RunError> {
+        for (name, on_device) in &self.on_device {
+            let weight = on_device.download()?;
+            if let Storage::Prepared(key) = on_device.place.storage
+                && on_device.place.is_whole
+            {
+                let bytes = weight.tensor.bytes().clone();
+                self.table.prepared.insert(key, bytes);
+            }
+            self.table.weights.insert(name.clone(), weight);
+        }
+        self.on_device.clear();
         Ok(())
     }
 
-    /// The prepacks that have to run before `plan` can, in order.
-    fn missing_prepacks<'p>(&self, plan: &'p Plan, reads: &PlanReads) -> Vec<&'p Prepack> {
-        let mut needed = reads.prepared.clone();
+    /// The bytes of the weights that only a device has.
+    pub fn bytes_on_device(&self) -> usize {
+        let weights = self.on_device.values();
+        weights.map(|weight| weight.place.len()).sum()
+    }
+
+    /// The prepacks that have to run for the `needed` buffers to exist, in order.
+    fn missing_prepacks<'p>(
+        &self,
+        plan: &'p Plan,
+        mut needed: HashSet<PreparedKey>,
+    ) -> Vec<&'p Prepack> {
         let mut missing = Vec::new();
         for prepack in plan.prepacks.iter().rev() {
             let prepared = self.table.prepared.get(&prepack.key);
@@ -134,7 +235,7 @@ impl Store {
         missing
     }
 
-    /// The weights that `plan` reads only as a packed copy, which can therefore replace them.
+    /// The weights that are among `reads` only as a packed copy, which can therefore replace them.
     fn replacements(
         &self,
         plan: &Plan,
@@ -142,27 +243,52 @@ impl Store {
     ) -> Result<HashMap<Name, Replacement>, RunError> {
         let mut replacements = HashMap::new();
         for prepack in &plan.prepacks {
-            if let Some((name, order)) = &prepack.reorders
-                && reads.prepared.contains(&prepack.key)
-                && !reads.weights.contains(name)
-            {
-                let tensor = &self.weight(name)?.tensor;
-                let replacement = Replacement {
-                    key: prepack.key,
-                    order: order.clone(),
-                    dtype: tensor.dtype(),
-                    shape: tensor.shape().to_vec(),
-                };
-                replacements.insert(name.clone(), replacement);
+            for HeldWeight { name, bytes, order } in &prepack.holds {
+                if reads.prepared.contains(&prepack.key) && !reads.weights.contains(name) {
+                    let replacement = Replacement {
+                        storage: Storage::Prepared(prepack.key),
+                        offset: bytes.start,
+                        is_whole: bytes.len() == prepack.bytes,
+                        order: Some(order.clone()),
+                        ..self.as_it_is(name)?
+                    };
+                    replacements.insert(name.clone(), replacement);
+                }
             }
         }
         Ok(replacements)
     }
 
+    /// The weight `name` in a buffer of its own, in row-major order.
+    fn as_it_is(&self, name: &Name) -> Result<Replacement, RunError> {
+        let (dtype, shape) = match self.on_device.get(name) {
+            Some(DeviceWeight { place, .. }) => (place.dtype, place.shape.clone()),
+            None => {
+                let tensor = self.weight(name)?.tensor;
+                (tensor.dtype(), tensor.shape().to_vec())
+            }
+        };
+        Ok(Replacement {
+            storage: Storage::Weight(name.clone()),
+            offset: 0,
+            is_whole: true,
+            order: None,
+            dtype,
+            shape,
+        })
+    }
+
     /// Drops the prepared buffers that `plan` does not read.
     pub fn retain_for(&mut self, plan: &Plan) {
-        let keys = PlanReads::of(plan).prepared;
-        self.table.prepared.retain(|key, _| keys.contains(key));
+        let reads = PlanReads::of(plan);
+        self.table
+            .prepared
+            .retain(|key, _| reads.prepared.contains(key));
+        self.uploads.retain(|storage| match storage {
+            Storage::Prepared(key) => reads.prepared.contains(key),
+            Storage::Weight(name) => reads.weights.contains(name),
+            _ => true,
+        });
     }
 
     /// Drops the prepared buffers that have not replaced a weight.
@@ -180,9 +306,7 @@ impl Store {
 
     /// All weights, with their elements in row-major order.
     pub fn plain_weights(&self, machine: Machine) -> Result<BTreeMap<Name, Tensor>, RunError> {
-        self.table
-            .weights
-            .keys()
+        self.names()
             .map(|name| Ok((name.clone(), self.plain(name, machine)?)))
             .collect()
     }
@@ -194,7 +318,15 @@ impl Store {
 
     /// The bytes of prepared buffers and plain weights that runs of `plan` read.
     pub fn bytes_read(plan: &Plan) -> BytesRead {
-        let mut reads = PlanReads::of(plan);
+        Self::bytes_of(plan, PlanReads::of(plan))
+    }
+
+    /// The part of [`Store::bytes_read`] that the segments at `location` read.
+    pub fn bytes_read_at(plan: &Plan, location: Location) -> BytesRead {
+        Self::bytes_of(plan, PlanReads::at(plan, location))
+    }
+
+    fn bytes_of(plan: &Plan, mut reads: PlanReads) -> BytesRead {
         let mut bytes = BytesRead::default();
         for prepack in &plan.prepacks {
             if reads.prepared.contains(&prepack.key) {
@@ -263,16 +395,34 @@ impl Store {
         })
     }
 
-    fn weight(&self, name: &Name) -> Result<&Weight, RunError> {
-        self.table
-            .weights
-            .get(name)
-            .ok_or_else(|| EvalError::MissingWeight(name.clone()).into())
+    /// The names of all weights.
+    fn names(&self) -> impl Iterator<Item = &Name> {
+        self.table.weights.keys().chain(self.on_device.keys())
+    }
+
+    /// The weight as it is stored. It is downloaded if only the device has it.
+    fn weight(&self, name: &Name) -> Result<Weight, RunError> {
+        match (self.table.weights.get(name), self.on_device.get(name)) {
+            (Some(weight), _) => Ok(weight.clone()),
+            (None, Some(weight)) => weight.download(),
+            (None, None) => Err(EvalError::MissingWeight(name.clone()).into()),
+        }
+    }
+
+    /// Releases the mapped pages of a weight that has been read, unless it is a packed copy that
+    /// runs on the host may read.
+    fn release(&self, name: &Name) {
+        let has_device = !self.uploads.are_on(None);
+        if let Some(weight) = self.table.weights.get(name)
+            && (weight.order.is_none() || has_device)
+        {
+            schwann_os::release(weight.tensor.bytes());
+        }
     }
 
     /// The weight with its elements in row-major order.
     pub fn plain(&self, name: &Name, machine: Machine) -> Result<Tensor, RunError> {
-        let Weight { tensor, order } = self.weight(name)?;
+        let Weight { tensor, order } = &self.weight(name)?;
         let Some(order) = order else {
             return Ok(tensor.clone());
         };
@@ -305,19 +455,19 @@ impl Store {
         with_elements(tensor, block.freeze())
     }
 
-    /// Runs `prepacks`, and keeps the results in `kept`, which share one block. A weight that
+    /// Runs `prepacks`. The results for the host share one block. A weight that
     /// `is_replaced` goes as soon as it has been read, so that a model never exists twice.
     fn run_prepacks(
         &mut self,
         prepacks: &[&Prepack],
-        kept: &HashSet<PreparedKey>,
+        destinations: Destinations,
         is_replaced: impl Fn(&Name) -> bool,
         machine: Machine,
     ) -> Result<(), RunError> {
         let lasting = || {
             prepacks
                 .iter()
-                .filter(|prepack| kept.contains(&prepack.key))
+                .filter(|prepack| destinations.host.contains(&prepack.key))
         };
         let (mut block, starts) = Block::for_buffers(lasting().map(|prepack| prepack.bytes))?;
         let places: HashMap<PreparedKey, Range<usize>> = lasting()
@@ -343,6 +493,13 @@ impl Store {
                 interim.run_prepack(&prepack.segment, &mut own, &workspaces, machine)?;
                 interim.table.prepared.insert(prepack.key, own.into());
             }
+            if destinations.device.contains(&prepack.key) {
+                let mut own = Block::new(prepack.bytes)?;
+                interim.run_prepack(&prepack.segment, own.as_mut(), &workspaces, machine)?;
+                let storage = Storage::Prepared(prepack.key);
+                self.uploads
+                    .send(storage, own.as_ref(), destinations.constants)?;
+            }
             if let Some(place) = places.get(&prepack.key) {
                 interim.run_prepack(
                     &prepack.segment,
@@ -355,14 +512,7 @@ impl Store {
                 _ = interim.table.prepared.remove(&key);
             }
             for name in weights_in(prepack) {
-                if let Some(weight) = interim
-                    .table
-                    .weights
-                    .get(name)
-                    .filter(|weight| weight.order.is_none())
-                {
-                    schwann_os::release(weight.tensor.bytes());
-                }
+                interim.release(name);
                 if last_user[name] == prepack.key && is_replaced(name) {
                     interim.table.weights.remove(name);
                     self.table.weights.remove(name);
@@ -459,12 +609,62 @@ impl BytesRead {
     }
 }
 
-/// A prepared buffer that holds a whole weight in another order.
+/// Where the results of prepacks go.
+struct Destinations<'a> {
+    host: &'a HashSet<PreparedKey>,
+    device: &'a HashSet<PreparedKey>,
+    /// Receives the memory of those that go to the device.
+    constants: &'a mut Constants,
+}
+
+/// A part of a buffer that holds a weight, as it is or in another order.
+#[derive(Clone)]
 struct Replacement {
-    key: PreparedKey,
-    order: Order,
+    storage: Storage,
+    /// Where the part starts, in bytes.
+    offset: usize,
+    /// Whether the part is all of the buffer.
+    is_whole: bool,
+    order: Option<Order>,
     dtype: DType,
     shape: Vec<usize>,
+}
+
+impl Replacement {
+    fn len(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
+    /// The weight, whose elements are `bytes`.
+    fn weight(&self, bytes: Bytes) -> Result<Weight, RunError> {
+        Ok(Weight {
+            tensor: Tensor::from_bytes(self.dtype, &self.shape, bytes).map_err(invalid)?,
+            order: self.order.clone(),
+        })
+    }
+}
+
+/// A weight of which the host has no copy.
+#[derive(Clone)]
+struct DeviceWeight {
+    memory: Arc<dyn Allocation>,
+    place: Replacement,
+}
+
+impl DeviceWeight {
+    fn download(&self) -> Result<Weight, RunError> {
+        let mut block = Block::new(self.place.len())?;
+        self.memory.read(self.place.offset, block.as_mut())?;
+        self.place.weight(block.freeze())
+    }
+}
+
+impl fmt::Debug for DeviceWeight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceWeight")
+            .field("storage", &self.place.storage)
+            .finish_non_exhaustive()
+    }
 }
 
 /// The prepared buffers and the plain weights that a run of a plan reads.
@@ -476,16 +676,30 @@ struct PlanReads {
 
 impl PlanReads {
     fn of(plan: &Plan) -> Self {
+        Self::among(buffers_at(plan, Location::Host).chain(buffers_at(plan, Location::Device)))
+    }
+
+    fn at(plan: &Plan, location: Location) -> Self {
+        Self::among(buffers_at(plan, location))
+    }
+
+    fn among<'p>(buffers: impl Iterator<Item = &'p Buffer>) -> Self {
         let mut reads = Self::default();
-        for segment in plan.program.segments() {
-            for buffer in &segment.buffers {
-                match &buffer.storage {
-                    Storage::Prepared(key) => _ = reads.prepared.insert(*key),
-                    Storage::Weight(name) => _ = reads.weights.insert(name.clone()),
-                    _ => {}
-                }
+        for buffer in buffers {
+            match &buffer.storage {
+                Storage::Prepared(key) => _ = reads.prepared.insert(*key),
+                Storage::Weight(name) => _ = reads.weights.insert(name.clone()),
+                _ => {}
             }
         }
         reads
     }
+}
+
+/// The buffers of the segments of `plan` that run at `location`.
+fn buffers_at(plan: &Plan, location: Location) -> impl Iterator<Item = &Buffer> {
+    let segments = plan.program.segments().into_iter();
+    segments
+        .filter(move |segment| segment.location == location)
+        .flat_map(|segment| &segment.buffers)
 }

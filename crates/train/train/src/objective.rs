@@ -203,11 +203,11 @@ impl Objective {
     }
 
     pub(crate) fn plan(&self, graph: &Graph) -> Plan {
-        // On tensor cores, `Auto` is `Fp16` with protection against overflow. Loss scaling cannot
-        // give the forward pass that.
-        let device = self.context.device.as_ref();
-        let has_tensor_cores = device.is_some_and(|device| device.has_tensor_cores());
-        let format = if self.config.format == Format::Fp16 && has_tensor_cores {
+        // Where a device's `Auto` is `Fp16`, it adds protection against overflow. Loss scaling
+        // cannot give the forward pass that.
+        let device = self.context.backends().device;
+        let auto = device.map(|backend| backend.matmul_format(Format::Auto, true));
+        let format = if self.config.format == Format::Fp16 && auto == Some(Format::Fp16) {
             Format::Auto
         } else {
             self.config.format

@@ -7,6 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use schwann_artifact::cache::{Bucket, Cache, Folder, Key, Stamp};
+use schwann_compiler::WeightFormat;
 use schwann_runtime::{ExecutionContext, Store};
 
 use crate::error::Cause;
@@ -16,6 +17,9 @@ use crate::{Error, Model, Options};
 
 /// The key in an entry's metadata for the source's inputs that have a default.
 const DEFAULTS: &str = "defaults";
+
+/// The most weights that are brought back from a device only to be stored as they are.
+const MAX_DOWNLOADED_BYTES: usize = 1 << 30;
 
 /// A model's entry in the compile cache.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -79,6 +83,13 @@ pub(crate) fn compile(
         .with_defaults(names, source, options);
     }
     let model = source.compile(options, context)?;
+    // An entry takes all weights back to the host. That is worth it only if they had to be
+    // quantized, or are few.
+    if model.definition.weights == WeightFormat::F32
+        && model.store().bytes_on_device() > MAX_DOWNLOADED_BYTES
+    {
+        return Ok(model);
+    }
     let is_unchanged = stamps(source).is_ok_and(|now| now == files);
     Ok(Model {
         cached: (is_unchanged && entry.store(&model)).then(|| info(false)),
@@ -146,11 +157,11 @@ impl Entry {
             .metadata
             .insert(DEFAULTS.into(), defaults.collect());
         let artifact = model.encode_as_it_runs(&definition);
-        let stored = self
-            .folder
-            .insert(self.key, &self.label, artifact.bytes(), |file| {
-                artifact.write_to(file)
-            });
+        let stored = artifact.map_err(io::Error::other).and_then(|artifact| {
+            let write = |file: &mut _| artifact.write_to(file);
+            self.folder
+                .insert(self.key, &self.label, artifact.bytes(), write)
+        });
         match &stored {
             Ok(file) => {
                 self.log.info(format!("stored {} in the cache", self.label));

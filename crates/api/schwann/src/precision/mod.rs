@@ -324,13 +324,16 @@ fn about_speed(format: Format, target: Target) -> Option<String> {
 
 /// A note if `format` brings no speed on this GPU.
 fn about_speed_on_gpu(format: Format, gpu: &dyn Device) -> Option<String> {
-    match (format, gpu.backend().matmul_format(format, true)) {
-        (Format::F32, _) => None,
-        (_, Format::Fp16) if gpu.has_tensor_cores() => None,
-        (Format::Auto, _) => {
+    let chosen = |format| gpu.backend().matmul_format(format, true);
+    match (format, chosen(format), chosen(Format::Auto)) {
+        (Format::F32, ..) => None,
+        // Tensor cores that multiply bf16 also multiply every other format that they are given.
+        (_, chosen, Format::Bf16) if chosen != Format::F32 => None,
+        (_, Format::Fp16, Format::Fp16) => None,
+        (Format::Auto, ..) => {
             Some("this GPU has no tensor cores that schwann can use, so auto keeps to f32".into())
         }
-        (_, Format::F32) => Some(format!(
+        (_, Format::F32, _) => Some(format!(
             "a GPU is no faster in {}, so its matmuls stay in f32",
             format.name()
         )),

@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 pub(crate) use pending::Completed;
 pub use pending::Pending;
 use rows::BatchAxis;
-use schwann_ir::{self as ir, Datum, List, Sizes};
+use schwann_ir::{self as ir, Datum, List, Port, Sizes};
 use schwann_os::Watch;
-use schwann_runtime::{Cancellation, HostBuffer, RunControl, RunError};
+use schwann_runtime::{Cancellation, HostBuffer, Placed, RunControl, RunError};
 use submission::RowBatcher;
 
 use crate::error::Cause;
 use crate::model::Variant;
 use crate::queue::Queue;
-use crate::signature::Signature;
+use crate::signature::{Given, Signature};
 use crate::tensor_parallel::Paging;
 use crate::{Error, Model, Outputs, Profiler, Tensor, Value, language, value};
 
@@ -132,7 +132,7 @@ impl Model {
     }
 
     /// The deadline of a run that is asked for at `start`.
-    fn deadline(&self, start: Instant) -> Option<Instant> {
+    pub(crate) fn deadline(&self, start: Instant) -> Option<Instant> {
         start.checked_add(self.run_options.timeout?)
     }
 
@@ -168,9 +168,9 @@ impl Model {
     }
 
     /// The model to use instead of this one, if some of `inputs` override defaults.
-    pub(crate) fn overriding(
+    pub(crate) fn overriding<V>(
         &self,
-        inputs: &[(impl AsRef<str>, Value)],
+        inputs: &[(impl AsRef<str>, V)],
     ) -> Result<Option<Arc<Self>>, Error> {
         let names = inputs.iter().map(|(name, _)| name.as_ref());
         self.defaults.as_ref().map_or(Ok(None), |defaults| {
@@ -193,24 +193,46 @@ impl Model {
         control: RunControl,
         paging: Paging,
     ) -> Result<Outputs, Error> {
+        let results = self.compute_placed(inputs, control, paging)?;
+        let named = self.outputs.iter().zip(results).map(|(port, result)| {
+            let datum = result.into_host().expect("none was wanted on the device");
+            (port.name.clone(), self.value_of(port, datum))
+        });
+        Ok(Outputs(named.collect()))
+    }
+
+    pub(crate) fn value_of(&self, output: &Port, datum: Datum) -> Value {
+        Value::from_datum(datum, self.definition.graph.ty(output.value))
+    }
+
+    /// One run of the plan, whose inputs and outputs may be on the device.
+    pub(crate) fn compute_placed(
+        &self,
+        inputs: Vec<(impl AsRef<str>, impl Into<Given>)>,
+        control: RunControl,
+        paging: Paging,
+    ) -> Result<Vec<Placed>, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
         let RunControl {
             state,
             mirrors,
             outputs,
+            device_outputs,
+            stream,
             cancellation,
             ..
         } = control;
         let mut times = Profiler::is_any_open().then(Vec::new);
         let control = RunControl {
-            workspaces: None,
             state: &mut *state,
             mirrors: &mut *mirrors,
             outputs,
+            device_outputs,
+            stream,
             times: times.as_mut(),
             cancellation,
-            finds_nan: false,
+            ..RunControl::default()
         };
         // Before the run too, since a model may loop for ever on the wrong weights.
         self.mapped_file()
@@ -223,7 +245,8 @@ impl Model {
             self.record(language::phase(self, &inputs), calls);
         }
         if self.run_options.check_nan
-            && let Some(output) = results.iter().position(Datum::has_nan)
+            && let Some(output) =
+                first_with_nan(&results).map_err(|error| self.failure(&inputs, error))?
         {
             let cause = self.cause_of_nan(
                 &variant,
@@ -232,6 +255,7 @@ impl Model {
                 RunControl {
                     state,
                     mirrors,
+                    stream,
                     cancellation,
                     ..RunControl::default()
                 },
@@ -242,15 +266,7 @@ impl Model {
             }
             .into());
         }
-        let graph = &self.definition.graph;
-        let results = self.outputs.iter().zip(results);
-        let named = results.map(|(port, result)| {
-            (
-                port.name.clone(),
-                Value::from_datum(result, graph.ty(port.value)),
-            )
-        });
-        Ok(Outputs(named.collect()))
+        Ok(results)
     }
 
     /// Finds the step that gave NaN by running again, step by step. So a sound run pays only for a
@@ -258,11 +274,11 @@ impl Model {
     fn cause_of_nan(
         &self,
         variant: &Variant,
-        inputs: &[Datum],
+        inputs: &[Placed],
         sizes: &Sizes,
         control: RunControl,
     ) -> String {
-        if let Some(input) = inputs.iter().position(Datum::has_nan) {
+        if let Ok(Some(input)) = first_with_nan(inputs) {
             return format!("so does input `{}`", self.inputs[input].name);
         }
         match variant.run(
@@ -285,17 +301,14 @@ impl Model {
         }
     }
 
-    pub(crate) fn failure(&self, inputs: &[Datum], error: RunError) -> Error {
+    pub(crate) fn failure(&self, inputs: &[Placed], error: RunError) -> Error {
         if error == RunError::Cancelled {
             return Cause::Timeout(self.run_options.timeout.unwrap_or_default()).into();
         }
-        let shapes = self.inputs.iter().zip(inputs).filter_map(|(port, input)| {
-            Some(format!(
-                "`{}` {}",
-                port.name,
-                List(input.tensor().ok()?.shape())
-            ))
-        });
+        let shapes =
+            self.inputs.iter().zip(inputs).filter_map(|(port, input)| {
+                Some(format!("`{}` {}", port.name, List(input.shape()?)))
+            });
         let shapes: Vec<_> = shapes.collect();
         let inputs = if shapes.is_empty() {
             "no inputs".into()
@@ -304,4 +317,14 @@ impl Model {
         };
         Cause::Run { inputs, error }.into()
     }
+}
+
+/// The index of the first of `values` that holds NaN.
+fn first_with_nan(values: &[Placed]) -> Result<Option<usize>, RunError> {
+    for (index, value) in values.iter().enumerate() {
+        if value.to_host()?.has_nan() {
+            return Ok(Some(index));
+        }
+    }
+    Ok(None)
 }

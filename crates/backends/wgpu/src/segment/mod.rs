@@ -3,14 +3,12 @@
 
 mod submit;
 
-use std::any::Any;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use schwann_ir::Sizes;
 use schwann_plan::{Segment, Storage};
-use schwann_runtime::{Access, DeviceBuffer, DeviceSegment, RunError, RunHooks};
+use schwann_runtime::{Access, Allocation, DeviceBuffer, DeviceSegment, RunError, RunHooks};
 use wgpu::BufferUsages;
 
 use crate::device::Gpu;
@@ -68,7 +66,7 @@ impl LoadedSegment {
     pub fn new(
         gpu: &Arc<Gpu>,
         segment: &Segment,
-        contents: &[Option<Bytes>],
+        constants: &[Option<Arc<dyn Allocation>>],
     ) -> Result<Self, RunError> {
         let mut steps = Vec::new();
         let mut cache = RunCache::default();
@@ -93,12 +91,7 @@ impl LoadedSegment {
             steps.push((shaders, end));
             end += len.next_multiple_of(gpu.limits.min_uniform_buffer_offset_alignment as usize);
         }
-        let constants = contents.iter().map(|bytes| {
-            bytes
-                .as_ref()
-                .map(|bytes| Memory::of_constant(gpu, bytes))
-                .transpose()
-        });
+        let constants = constants.iter().map(|memory| Memory::of(memory.as_ref()?));
         let slot_of = slots::assign(segment);
         cache.slots.resize(
             slot_of.iter().flatten().max().map_or(0, |last| last + 1),
@@ -107,7 +100,7 @@ impl LoadedSegment {
         Ok(Self {
             gpu: gpu.clone(),
             steps,
-            constants: constants.collect::<Result<_, _>>()?,
+            constants: constants.collect(),
             slot_of,
             uniforms: gpu.buffer(end, BufferUsages::UNIFORM | BufferUsages::COPY_DST),
             fault: gpu.buffer(
@@ -208,9 +201,7 @@ impl LoadedSegment {
         }
         let place = |(index, DeviceBuffer { len, access }): (usize, &DeviceBuffer)| {
             let memory = match access {
-                Access::Resident(memory) => (memory.clone() as Arc<dyn Any + Send + Sync>)
-                    .downcast()
-                    .ok(),
+                Access::Resident(memory) => Memory::of(memory),
                 _ => self.constants[index]
                     .clone()
                     .or_else(|| cache.slots[self.slot_of[index]?].clone()),

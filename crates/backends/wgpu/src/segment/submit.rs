@@ -38,7 +38,7 @@ impl LoadedSegment {
                 hooks.cancellation.check()?;
                 let (memory, len) = &placed[segment.steps[step].operands[0].buffer];
                 let mut written = vec![0; *len];
-                memory.read(&mut written)?;
+                memory.read(0, &mut written)?;
                 inspect(step, &written)
             })?;
         } else if hooks.times.is_some() && count > 0 {

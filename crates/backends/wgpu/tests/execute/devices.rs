@@ -64,7 +64,8 @@ fn kernel_of(sample: &Sample) -> String {
 fn a_profile_says_which_steps_use_tensor_cores() {
     assert_eq!(kernel_of(&layer(70, Format::F32)), "matmul");
     assert_eq!(kernel_of(&layer(3, Format::Fp16)), "matvec");
-    if contexts::restrict(Restrictions::default()).has_tensor_cores() {
+    let device = contexts::restrict(Restrictions::default());
+    if device.backend().matmul_format(Format::Auto, true) == Format::Fp16 {
         assert_eq!(kernel_of(&layer(70, Format::Auto)), "matmul_fp16_tensor");
     } else {
         let is_lavapipe =

@@ -24,3 +24,4 @@ mod weight_quantization;
 mod assignment;
 mod contexts;
 mod devices;
+mod residence;
