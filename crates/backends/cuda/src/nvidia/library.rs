@@ -186,6 +186,11 @@ macro_rules! declarations {
 }
 declarations!(A B C D E F G H I J K L M N O P);
 
+/// An address on the card, as the pointer that cuBLASLt and cuDNN take it as.
+pub(super) fn device_pointer(address: u64) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
 /// A handle of NVIDIA's, or an address on the host.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Handle<T>(pub T);

@@ -5,15 +5,20 @@
 //! In a forked child, methods fail with [`Error::Forked`] and dropping does nothing.
 #![allow(unsafe_code)]
 
+mod blas;
 mod context;
+mod dnn;
 mod error;
 mod functions;
 mod library;
 mod memory;
 mod nvrtc;
+mod plans;
 mod stream;
 
+pub use blas::{Activation, Blas, Gemm, GemmAddresses, GemmPlan, Matrix, WORKSPACE_BYTES};
 pub use context::{Card, Context, cards};
+pub use dnn::{Convolution, ConvolutionAddresses, ConvolutionPlan, Dnn};
 pub use error::Error;
 pub use functions::{Function, KernelSource};
 pub use library::add_library_folder;
