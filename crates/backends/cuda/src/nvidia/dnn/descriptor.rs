@@ -81,8 +81,8 @@ impl Descriptor {
         Ok(self)
     }
 
-    /// Like [`Self::finalize`], but `None` if cuDNN refuses. It has many statuses for an engine that
-    /// does not fit a problem, so only a missing library or a lack of memory is an error.
+    /// Like [`Self::finalize`], but `None` if cuDNN refuses. It has many statuses for an engine
+    /// that does not fit a problem, so only a missing library or a lack of memory is an error.
     pub fn finalize_if_supported(self) -> Result<Option<Self>, Error> {
         // SAFETY: the descriptor is alive, as are those that it links to.
         let status = unsafe { status!(CUDNN, cudnnBackendFinalize(self.handle())) }?;
@@ -100,8 +100,8 @@ impl Descriptor {
         Ok(value[0])
     }
 
-    /// An engine's numerical notes and its behavior notes. They are numbers, since a newer cuDNN may
-    /// have more than cudarc's enums.
+    /// An engine's numerical notes and its behavior notes. They are numbers, since a newer cuDNN
+    /// may have more than cudarc's enums.
     pub fn notes(&self) -> Result<[Vec<u32>; 2], Error> {
         let read = |name, note_type| {
             let mut notes = vec![0_u32; 32];
