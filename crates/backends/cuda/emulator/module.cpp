@@ -19,6 +19,8 @@ const std::vector<std::string> COMPILER = {
     "g++", "-x", "c++", "-std=c++17", "-O0", "-pipe", "-fPIC", "-shared", "-fvisibility=hidden",
     "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-strict-aliasing", "-fwrapv",
     "-Werror=return-type", "-fsanitize=alignment,bounds", "-fno-sanitize-recover=all",
+    // A process may have only 65,530 mappings, and these save two for each kernel.
+    "-Wl,-z,noseparate-code,-z,norelro",
     // These leave nothing but shared memory in the `.bss`.
     "-nostdlib", "-fno-zero-initialized-in-bss"};
 
