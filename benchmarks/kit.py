@@ -42,7 +42,7 @@ PRINTED_FAILURES = 8
 def execute(command: list[str], deadline: float, stdout: IO[str], stderr: IO[str]) -> int | None:
     """Returns the exit code, or None if the deadline ended the command."""
     try:
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, start_new_session=True)
+        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, process_group=0)
     except OSError as error:
         print(f"error: cannot run {command[0]}: {error.strerror}", file=stderr, flush=True)
         return 127
@@ -93,7 +93,9 @@ class Tests:
         """Returns the command of each chosen test, by its name."""
         prefix = []
         if self.part in SANITIZERS:
-            prefix, filters = ["compute-sanitizer", "--tool", self.part, "--error-exitcode", "1"], filters or SANITIZED
+            # Some tests provoke errors of the driver's API.
+            prefix = ["compute-sanitizer", "--tool", self.part, "--error-exitcode", "1", "--report-api-errors", "no"]
+            filters = filters or SANITIZED
             if not shutil.which(prefix[0]):
                 self.failures.append("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
                 return {}
@@ -118,7 +120,7 @@ class Tests:
             self.passed += 1
         else:
             cause = re.search(r"panicked at (.*\n.*)|========= (?!COMPUTE)(\S.*\n.*)", output)
-            text = cause[cause.lastindex or 0] if cause else output[-200:]
+            text = cause[cause.lastindex or 0] if cause else f"exit code {code}: {output[-200:]}"
             self.failures.append(f"{name}: {' '.join(text.split())[:240]}")
 
 
@@ -180,6 +182,8 @@ def main() -> None:
     options, race_arguments = parse_options()
     start, has_races = time.monotonic(), RACES in options.parts
     options.out.mkdir(parents=True, exist_ok=True)
+    # Without it, CUDA's tests pass where they find no driver.
+    os.environ["SCHWANN_TEST_CUDA"] = "1"
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         unpack(sorted({folder_of(part) for part in options.parts}), Path(scratch))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [f"{scratch}/python", os.environ.get("PYTHONPATH")]))
