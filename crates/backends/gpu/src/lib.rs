@@ -1,15 +1,18 @@
-//! What the GPU back ends share: how matmuls, convolutions and reductions are lowered for a GPU.
+//! What the GPU back ends share: how matmuls, convolutions and reductions are lowered for a GPU,
+//! and the generic kernels, which are written once, in WGSL.
 //!
 //! GPU kernels take operands with any strides, so nothing is packed during a run. Only frozen
 //! weights are rearranged, and the host does that once. A back end calls these functions from its
 //! [`Backend`](schwann_compiler::Backend).
 #![forbid(unsafe_code)]
 
+pub mod fault;
 mod matmul;
 mod prepack;
 mod reduce;
+pub mod shaders;
 
-pub use matmul::{implicit_gemm, lower_conv, lower_matmul};
+pub use matmul::{implicit_gemm, lower_conv, lower_matmul, lower_padded_conv};
 pub use reduce::lower_reduce;
 use schwann_compiler::EpilogueCandidate;
 use schwann_plan::{Format, MAX_OPERANDS};

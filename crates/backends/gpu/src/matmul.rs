@@ -6,7 +6,7 @@ use schwann_compiler::lower::{
     with_channels_last,
 };
 use schwann_ir::ops::{self, BinaryFn};
-use schwann_ir::{DType, Dim, Node};
+use schwann_ir::{DType, Dim, Node, Op};
 use schwann_plan::{
     Compute, Contraction, Conv, Format, Instruction, MatMul, Source, View, WeightEncoding,
     row_major,
@@ -59,9 +59,21 @@ pub fn lower_conv(
     builder: &mut SegmentBuilder,
     node: &Node,
     op: &ops::Conv,
-    mut epilogue: Epilogue,
+    epilogue: Epilogue,
 ) -> View {
     let x = builder.operand(node, 0);
+    lower_padded_conv(builder, node, op, epilogue, x, Vec::new())
+}
+
+/// As [`lower_conv`], for a kernel that reads `x` as if it had this [`padding`](Conv::padding).
+pub fn lower_padded_conv(
+    builder: &mut SegmentBuilder,
+    node: &Node,
+    op: &ops::Conv,
+    mut epilogue: Epilogue,
+    x: View,
+    padding: Vec<[usize; 2]>,
+) -> View {
     let filters = builder.operand(node, 1);
     let rank = x.rank();
     let output = builder.destination(epilogue.result, &channels_last(rank));
@@ -84,7 +96,7 @@ pub fn lower_conv(
     let conv = Conv {
         op: op.clone(),
         is_depthwise: op.groups > 1 && filters.shape[1].is(1),
-        padding: Vec::new(),
+        padding,
         contraction,
     };
     builder.emit(Compute::Conv(conv), operands)
@@ -127,7 +139,9 @@ fn arithmetic(builder: &SegmentBuilder, node: &Node) -> Contraction {
 fn narrow_operands(builder: &mut SegmentBuilder, weight: &NarrowWeight, k: &Dim) -> Vec<View> {
     let node = weight.dequantizer;
     if let WeightEncoding::Codes { .. } = weight.encoding {
-        return (0..3).map(|index| builder.operand(node, index)).collect();
+        let codes = builder.operand(node, 0);
+        let scales = stored_operand(builder, node, 1);
+        return vec![codes, scales, stored_operand(builder, node, 2)];
     }
     let mut columns = builder.operand(node, 0);
     if !weight.is_transposed {
@@ -138,6 +152,20 @@ fn narrow_operands(builder: &mut SegmentBuilder, weight: &NarrowWeight, k: &Dim)
         &columns.slice(1, &Dim::ZERO, k, 1),
         Format::F32,
     )]
+}
+
+/// Operand `index` of `node`, from before its cast if it is stored as 16-bit floats.
+fn stored_operand(builder: &mut SegmentBuilder, node: &Node, index: usize) -> View {
+    let graph = builder.graph();
+    if let Some(cast) = graph.producer(node.operands[index])
+        && let Op::Cast(_) = cast.op
+        && matches!(graph.ty(cast.operands[0]).dtype, DType::F16 | DType::BF16)
+        // An elementwise result would be fused with its cast, and exist nowhere.
+        && graph.producer(cast.operands[0]).is_some_and(|source| !source.op.is_elementwise())
+    {
+        return builder.operand(cast, 0);
+    }
+    builder.operand(node, index)
 }
 
 /// `weight` as `contraction` reads it, and the scales of its output channels if it needs any.

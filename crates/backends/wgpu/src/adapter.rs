@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Weak};
 
 use parking_lot::Mutex;
+use schwann_gpu::shaders::TensorCores;
 use schwann_runtime::Device;
 use serde::Serialize;
 use wgpu::{CooperativeMatrixProperties, CooperativeScalarType, DeviceType, Features};
@@ -74,50 +75,39 @@ pub struct Restrictions {
     pub binding_len: Option<usize>,
 }
 
-/// The cooperative matrices that take `float16` and sum in `float32`.
-#[derive(Clone, Copy)]
-pub(crate) struct TensorCores {
-    /// The rows and columns of one cooperative matrix.
-    pub fragment: usize,
-    pub largest_subgroup: usize,
-}
+const TENSOR_CORE_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(Features::SHADER_F16)
+    .union(Features::SUBGROUP);
 
-impl TensorCores {
-    const FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
-        .union(Features::SHADER_F16)
-        .union(Features::SUBGROUP);
-
-    /// The tensor cores of `adapter`. wgpu accepts shapes that the driver lacks, so only the
-    /// driver's list counts.
-    fn of(adapter: &wgpu::Adapter) -> Option<Self> {
-        /// The shared memory that the cooperative matmul needs.
-        const WORKGROUP_BYTES: u32 = 27 << 10;
-        let suits = |shape: &CooperativeMatrixProperties| {
-            (shape.ab_type, shape.cr_type)
-                == (CooperativeScalarType::F16, CooperativeScalarType::F32)
-                && matches!(
-                    [shape.m_size, shape.n_size, shape.k_size],
-                    [8, 8, 8] | [16, 16, 16]
-                )
-        };
-        let fragment = adapter
-            .cooperative_matrix_properties()
-            .into_iter()
-            .filter(suits)
-            .map(|shape| shape.m_size)
-            .max()?;
-        let largest_subgroup = adapter.get_info().subgroup_max_size;
-        let limits = adapter.limits();
-        let has_room = 4 * largest_subgroup
-            <= limits
-                .max_compute_workgroup_size_x
-                .min(limits.max_compute_invocations_per_workgroup)
-            && limits.max_compute_workgroup_storage_size >= WORKGROUP_BYTES;
-        (has_room && adapter.features().contains(Self::FEATURES)).then_some(Self {
-            fragment: fragment as usize,
-            largest_subgroup: largest_subgroup as usize,
-        })
-    }
+/// The tensor cores of `adapter`. wgpu accepts shapes that the driver lacks, so only the
+/// driver's list counts.
+fn tensor_cores_of(adapter: &wgpu::Adapter) -> Option<TensorCores> {
+    /// The shared memory that the cooperative matmul needs.
+    const WORKGROUP_BYTES: u32 = 27 << 10;
+    let suits = |shape: &CooperativeMatrixProperties| {
+        (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+            && matches!(
+                [shape.m_size, shape.n_size, shape.k_size],
+                [8, 8, 8] | [16, 16, 16]
+            )
+    };
+    let fragment = adapter
+        .cooperative_matrix_properties()
+        .into_iter()
+        .filter(suits)
+        .map(|shape| shape.m_size)
+        .max()?;
+    let largest_subgroup = adapter.get_info().subgroup_max_size;
+    let limits = adapter.limits();
+    let has_room = 4 * largest_subgroup
+        <= limits
+            .max_compute_workgroup_size_x
+            .min(limits.max_compute_invocations_per_workgroup)
+        && limits.max_compute_workgroup_storage_size >= WORKGROUP_BYTES;
+    (has_room && adapter.features().contains(TENSOR_CORE_FEATURES)).then_some(TensorCores {
+        fragment: fragment as usize,
+        largest_subgroup: largest_subgroup as usize,
+    })
 }
 
 /// The kinds of adapter and their names, the best first.
@@ -150,7 +140,7 @@ static FOUND: LazyLock<(u32, Vec<(Adapter, wgpu::Adapter)>)> = LazyLock::new(|| 
         .enumerate()
         .map(|(index, (kind, own))| {
             let info = own.get_info();
-            let tensor_cores = TensorCores::of(own).is_some();
+            let tensor_cores = tensor_cores_of(own).is_some();
             let driver = format!("{} {}", info.driver, info.driver_info)
                 .trim()
                 .into();
@@ -228,10 +218,10 @@ fn choose(adapters: &[Adapter], index: Option<usize>) -> Result<usize, Error> {
 #[allow(unsafe_code)]
 fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
     let (described, adapter) = &FOUND.1[index];
-    let tensor_cores = TensorCores::of(adapter).filter(|_| !restrictions.is_basic);
+    let tensor_cores = tensor_cores_of(adapter).filter(|_| !restrictions.is_basic);
     let mut wanted = Features::TIMESTAMP_QUERY;
     wanted.set(Features::SHADER_INT64, !restrictions.is_basic);
-    wanted.set(TensorCores::FEATURES, tensor_cores.is_some());
+    wanted.set(TENSOR_CORE_FEATURES, tensor_cores.is_some());
     let descriptor = wgpu::DeviceDescriptor {
         required_features: wanted & adapter.features(),
         required_limits: adapter.limits(),

@@ -6,10 +6,11 @@ use std::sync::{Arc, Once, OnceLock, mpsc};
 use std::time::Duration;
 
 use schwann_compiler::Backend;
+use schwann_gpu::shaders::TensorCores;
 use schwann_plan::Segment;
 use schwann_runtime::{Allocation, Cancellation, Device, DeviceSegment, RunError};
 
-use crate::adapter::{FORKED, TensorCores, is_forked};
+use crate::adapter::{FORKED, is_forked};
 use crate::backend::Capabilities;
 use crate::memory::Memory;
 use crate::pipeline::Pipelines;

@@ -5,12 +5,11 @@
 
 mod adapter;
 mod backend;
+mod bindings;
 mod device;
-mod fault;
 mod memory;
 mod pipeline;
 mod segment;
-mod shaders;
 mod slots;
 mod timing;
 

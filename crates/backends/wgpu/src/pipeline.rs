@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use schwann_gpu::shaders::Shader;
 use schwann_runtime::RunError;
 use wgpu::BufferBindingType;
 
 use crate::device::Gpu;
-use crate::shaders::Shader;
 
 pub(crate) struct Pipeline {
     pub compute: wgpu::ComputePipeline,
@@ -22,7 +22,12 @@ pub(crate) struct Pipelines(Mutex<HashMap<String, Weak<Pipeline>>>);
 impl Pipeline {
     /// The pipeline of `shader`, whose buffer `i` has `parts[i]` bindings. The bindings are the
     /// uniforms, the fault record, and then those parts.
-    pub fn of(gpu: &Gpu, shader: &Shader, parts: &[usize]) -> Result<Arc<Self>, RunError> {
+    pub fn of(
+        gpu: &Gpu,
+        shader: &Shader,
+        parts: &[usize],
+        writes_state: bool,
+    ) -> Result<Arc<Self>, RunError> {
         if parts.iter().sum::<usize>() >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
             let problem = format_args!(
                 "cannot bind all operands of `{}` at once; use smaller inputs",
@@ -30,7 +35,7 @@ impl Pipeline {
             );
             return Err(gpu.error(problem));
         }
-        let source = shader.source(parts, gpu.part_len);
+        let source = crate::bindings::source(shader, parts, gpu.part_len, writes_state);
         let mut known = gpu.pipelines.0.lock();
         if let Some(pipeline) = known.get(&source).and_then(Weak::upgrade) {
             return Ok(pipeline);

@@ -6,6 +6,8 @@ mod submit;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use schwann_gpu::fault;
+use schwann_gpu::shaders::{Shader, Target, shaders};
 use schwann_ir::Sizes;
 use schwann_plan::{Segment, Storage};
 use schwann_runtime::{Access, Allocation, DeviceBuffer, DeviceSegment, RunError, RunHooks};
@@ -14,8 +16,7 @@ use wgpu::BufferUsages;
 use crate::device::Gpu;
 use crate::memory::Memory;
 use crate::pipeline::Pipeline;
-use crate::shaders::{Shader, Uniform, shaders};
-use crate::{fault, slots};
+use crate::slots;
 
 pub(crate) struct LoadedSegment {
     gpu: Arc<Gpu>,
@@ -54,6 +55,7 @@ struct Launch {
 struct BoundShader {
     /// The number of parts of each of the shader's buffers.
     parts: Vec<usize>,
+    writes_state: bool,
     pipeline: Arc<Pipeline>,
     /// The bind group, with the ids of the memory that it binds.
     group: Option<(Vec<u64>, wgpu::BindGroup)>,
@@ -71,23 +73,25 @@ impl LoadedSegment {
         let mut steps = Vec::new();
         let mut cache = RunCache::default();
         let mut end = 0;
+        let target = Target {
+            tensor_cores: gpu.tensor_cores,
+            subgroup_size: None,
+        };
         let parts_of = |&buffer: &usize| {
             Memory::parts_for(gpu, segment.buffers[buffer].bytes().as_size().unwrap_or(0))
         };
         for step in &segment.steps {
-            let mut shaders = shaders(step, gpu.tensor_cores);
+            let shaders = shaders(target, &step.compute, &step.operands);
             let writes_state = matches!(
                 segment.buffers[step.operands[0].buffer].storage,
                 Storage::State(_)
             );
-            for shader in shaders.iter_mut() {
-                shader.writes_state = writes_state;
-            }
             let bound = shaders.iter().map(|shader| {
-                BoundShader::new(gpu, shader, shader.buffers.iter().map(parts_of).collect())
+                let parts = shader.buffers.iter().map(parts_of).collect();
+                BoundShader::new(gpu, shader, parts, writes_state)
             });
             cache.bound.push(bound.collect::<Result<_, _>>()?);
-            let len = shaders.iter().map(Shader::uniform_len).max().unwrap_or(0);
+            let len = shaders.iter().map(uniform_len).max().unwrap_or(0);
             steps.push((shaders, end));
             end += len.next_multiple_of(gpu.limits.min_uniform_buffer_offset_alignment as usize);
         }
@@ -123,32 +127,21 @@ impl LoadedSegment {
             {
                 continue;
             }
-            let suits = |shader: &Shader| {
-                shader
-                    .limit
-                    .iter()
-                    .all(|limit| limit.size.eval(sizes) <= limit.max.eval(sizes))
-            };
+            let suits = |shader: &Shader| shader.limit.iter().all(|limit| limit.admits(sizes));
             let chosen = shaders
                 .iter()
                 .position(suits)
                 .expect("the last shader suits all sizes");
             let shader = &shaders[chosen];
-            let too_large = || self.too_large(step);
-            let workgroups = Uniform::Size(shader.workgroups.clone())
-                .value(sizes)
-                .ok_or_else(too_large)?;
-            let values = [Some(index as u32), Some(workgroups)]
-                .into_iter()
-                .chain(shader.uniforms.iter().map(|uniform| uniform.value(sizes)));
-            for (uniform, value) in uniforms[start / size_of::<u32>()..].iter_mut().zip(values) {
-                *uniform = value.ok_or_else(too_large)?;
-            }
+            let grid = shader.grid(index, sizes);
+            let grid = grid.ok_or_else(|| self.too_large(step))?;
+            uniforms[start / size_of::<u32>()..][..grid.uniforms.len()]
+                .copy_from_slice(&grid.uniforms);
             let flops = 2 * shader.multiply_adds.eval(sizes).unwrap_or(0) as u64;
             launches.push(Launch {
                 step: index,
                 shader: chosen,
-                workgroups,
+                workgroups: grid.workgroups,
                 flops,
             });
         }
@@ -234,7 +227,7 @@ impl LoadedSegment {
                 .map(|(_, len)| Memory::parts_for(&self.gpu, *len));
             let ids = operands.clone().map(|(memory, _)| memory.id);
             if !parts.clone().eq(bound.parts.iter().copied()) {
-                *bound = BoundShader::new(&self.gpu, shader, parts.collect())?;
+                *bound = BoundShader::new(&self.gpu, shader, parts.collect(), bound.writes_state)?;
             }
             if bound
                 .group
@@ -243,7 +236,7 @@ impl LoadedSegment {
             {
                 continue;
             }
-            let size = wgpu::BufferSize::new(shader.uniform_len() as u64);
+            let size = wgpu::BufferSize::new(uniform_len(shader) as u64);
             let uniforms = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
                 buffer: &self.uniforms,
                 offset: *start as u64,
@@ -276,11 +269,22 @@ impl LoadedSegment {
     }
 }
 
+/// The bytes of the uniform buffer of `shader`.
+fn uniform_len(shader: &Shader) -> usize {
+    shader.uniform_vectors() * size_of::<[u32; 4]>()
+}
+
 impl BoundShader {
-    fn new(gpu: &Gpu, shader: &Shader, parts: Vec<usize>) -> Result<Self, RunError> {
+    fn new(
+        gpu: &Gpu,
+        shader: &Shader,
+        parts: Vec<usize>,
+        writes_state: bool,
+    ) -> Result<Self, RunError> {
         Ok(Self {
-            pipeline: Pipeline::of(gpu, shader, &parts)?,
+            pipeline: Pipeline::of(gpu, shader, &parts, writes_state)?,
             parts,
+            writes_state,
             group: None,
         })
     }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::time::Instant;
 
+use schwann_gpu::fault;
 use schwann_plan::Segment;
 use schwann_runtime::{Access, Allocation, DeviceBuffer, Dispatch, RunError, RunHooks};
 
 use super::{LoadedSegment, Placed, RunCache};
-use crate::fault;
 use crate::memory::Memory;
 use crate::timing::PassTimer;
 
@@ -84,7 +84,7 @@ impl LoadedSegment {
                 });
             }
         }
-        outcome
+        Ok(outcome?)
     }
 
     /// Submits one launch at a time, and calls `after` with the step of each.

@@ -6,9 +6,8 @@ use schwann_plan::{Contraction, Format, View};
 
 use super::elements::{register, rounded};
 use super::rows::{RowLanes, define_lane_reduce};
-use super::writer::{Shader, Writer, wgsl};
-use super::{for_each, parts};
-use crate::adapter::TensorCores;
+use super::writer::{Writer, wgsl};
+use super::{Shader, Target, TensorCores, for_each, parts};
 
 /// The rows and columns of the output tile that a workgroup computes.
 const SIDE: usize = 64;
@@ -17,23 +16,28 @@ const FEW_ROWS: usize = 8;
 const FEW_COLUMNS: usize = 4;
 
 /// A matmul, or a convolution as one, with its operands.
-pub(super) struct Gemm<'a> {
+pub struct Gemm<'a> {
+    target: Target,
     /// The kernel's name in profiles.
     label: &'static str,
     contraction: &'a Contraction,
     operands: &'a [View],
     /// How many of the output's axes are batches, rows and columns.
     axes: [usize; 3],
-    batches: Dim,
-    rows: Dim,
-    columns: Dim,
-    k_len: Dim,
+    /// The number of independent products.
+    pub batches: Dim,
+    /// The rows of each batch of the output.
+    pub rows: Dim,
+    /// The columns of the output.
+    pub columns: Dim,
+    /// The terms of each sum.
+    pub k_len: Dim,
     /// The bits of each weight, if the right operand is quantized.
     weight_bits: Option<usize>,
 }
 
 /// Defines `dequantized(row, k)`, and the readers of a dequantization's operands.
-pub(super) fn define_dequantize(writer: &mut Writer, bits: usize, operands: &[View]) {
+fn define_dequantize(writer: &mut Writer, bits: usize, operands: &[View]) {
     let rows = operands[1].rank() - 1;
     let bytes = operands[0].shape[operands[0].rank() - 1].as_size();
     writer.reader("codes", &operands[0], &[rows, 1, 1]);
@@ -45,7 +49,9 @@ pub(super) fn define_dequantize(writer: &mut Writer, bits: usize, operands: &[Vi
 }
 
 impl<'a> Gemm<'a> {
+    /// The matmul of `operands`, whose first `batch_axes` are batches.
     pub fn new(
+        target: Target,
         label: &'static str,
         contraction: &'a Contraction,
         batch_axes: usize,
@@ -54,6 +60,7 @@ impl<'a> Gemm<'a> {
         let shape = &operands[0].shape;
         let last = operands[0].rank() - 1;
         Self {
+            target,
             label,
             contraction,
             operands,
@@ -67,7 +74,7 @@ impl<'a> Gemm<'a> {
     }
 
     /// The shaders for this matmul. If there are two, the first is for few rows.
-    pub fn shaders(&self, tensor_cores: Option<TensorCores>) -> Vec<Shader> {
+    pub fn shaders(&self) -> Vec<Shader> {
         if self
             .columns
             .as_size()
@@ -83,7 +90,7 @@ impl<'a> Gemm<'a> {
             shaders.push(self.matvec(&words));
         }
         if shaders.is_empty() || rows.is_none() {
-            shaders.push(match tensor_cores {
+            shaders.push(match self.target.tensor_cores {
                 Some(cores) if self.contraction.format == Format::Fp16 => {
                     self.cooperative_tiles(cores)
                 }
@@ -95,10 +102,10 @@ impl<'a> Gemm<'a> {
 
     /// A writer that has defined the sizes, `left`, `right`, `finish` and `put`. The operands are
     /// rounded to the type `rounding`, if one is given.
-    fn writer(&self, name: String, rounding: Option<DType>) -> Writer {
+    pub fn writer(&self, name: String, rounding: Option<DType>) -> Writer {
         let [output, left, right] = [0, 1, 2].map(|operand| &self.operands[operand]);
         let [batch_axes, row_axes, _] = self.axes;
-        let mut writer = Writer::new(name, output);
+        let mut writer = Writer::new(self.target, name, output);
         let sum = if left.dtype.is_float() {
             DType::F32
         } else {
@@ -113,7 +120,7 @@ impl<'a> Gemm<'a> {
         for (name, size) in sizes.iter() {
             writer.size(name, size);
         }
-        writer.multiply_adds = Dim::product(sizes.map(|(_, size)| size));
+        writer.count_multiply_adds(Dim::product(sizes.map(|(_, size)| size)));
         writer.add(format!("alias Sum = {};", register(sum)));
         writer.output(output, &self.axes);
         writer.fused_expression(
@@ -121,7 +128,8 @@ impl<'a> Gemm<'a> {
             &self.contraction.epilogue,
             self.operands,
             Some(sum),
-            |_| self.axes.into(),
+            &self.axes,
+            None,
         );
 
         writer.reader(
@@ -198,7 +206,7 @@ impl<'a> Gemm<'a> {
         }: TensorCores,
     ) -> Shader {
         let mut writer = self.writer(self.contraction.name_as(self.label, "fp16_tensor"), None);
-        writer.is_cooperative = true;
+        writer.shader.is_cooperative = true;
         writer.constant("FRAGMENT", fragment);
         writer.flag("KEEPS_RANGE", self.contraction.keeps_range);
         for (name, element, role) in [

@@ -3,10 +3,10 @@
 
 use schwann_ir::EvalError;
 use schwann_plan::Segment;
-use schwann_runtime::RunError;
 
-/// The bytes of `Fault` in `common.wgsl`, rounded up.
-pub(crate) const LEN: usize = 32;
+/// The bytes of a fault record: the number of faults, and then the first one's step and kind, an
+/// index as two words, and a size.
+pub const LEN: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
@@ -36,7 +36,7 @@ impl Kind {
 }
 
 /// Fails if `record` holds a fault of `segment`.
-pub(crate) fn check(record: &[u8], segment: &Segment) -> Result<(), RunError> {
+pub fn check(record: &[u8], segment: &Segment) -> Result<(), EvalError> {
     let [count, step, kind, low, high, size] =
         std::array::from_fn(|word| u32::from_le_bytes(record.as_chunks().0[word]));
     let error = match Kind::ALL[kind as usize] {
@@ -54,5 +54,5 @@ pub(crate) fn check(record: &[u8], segment: &Segment) -> Result<(), RunError> {
         }
     };
     let origin = segment.steps[step as usize].origins.first();
-    Err(error.at(&origin.cloned().unwrap_or_default()).into())
+    Err(error.at(&origin.cloned().unwrap_or_default()))
 }

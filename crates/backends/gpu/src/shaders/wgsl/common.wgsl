@@ -1,18 +1,4 @@
-// What every shader has: faults, indices, and each element type as the bits that are stored.
-
-struct Fault {
-    count: atomic<u32>,
-    // The first fault's step and kind, an index as two words, and a size.
-    details: array<u32, 5>,
-}
-
-@group(0) @binding(1) var<storage, read_write> fault: Fault;
-
-fn fail(kind: u32, index: vec2u, size: u32) {
-    if atomicAdd(&fault.count, 1u) == 0u {
-        fault.details = array(uniforms[0].x, kind, index.x, index.y, size);
-    }
-}
+// What every shader has: indices, and each element type as the bits that are stored.
 
 // The entry that an int64 names among `size`. A negative one counts from the end. If there is none,
 // it gives `size`.

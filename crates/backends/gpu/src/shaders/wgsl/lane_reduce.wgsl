@@ -3,7 +3,7 @@
 
 var<workgroup> TOTAL_parts: array<ELEMENT, THREADS>;
 
-fn TOTAL(thread: u32, own: ELEMENT) -> ELEMENT {
+fn TOTAL_by_tree(thread: u32, own: ELEMENT) -> ELEMENT {
     if LANES == 1u {
         return own;
     }

@@ -56,7 +56,7 @@ fn products(head: u32, rows: vec2u, thread: u32) -> array<vec4f, QUADS> {
 // The score of key `j` of a sequence with `count` keys, for the query in `row`, which is `behind`
 // places before the sequence's last query.
 fn score(head: u32, row: u32, behind: u32, first_key: u32, j: u32, count: u32, product: f32) -> f32 {
-    let added = bias(head, row, first_key + min(j, count - 1u));
+    let added = bias(head, row, min(first_key + j, keys() - 1u));
     let biased = select(product * scale() + added, added, MASKING && added < -1e30);
     return select(-infinity(), biased, j + select(0u, behind, CAUSAL) < count);
 }

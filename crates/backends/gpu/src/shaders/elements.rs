@@ -82,6 +82,7 @@ fn unary(function: UnaryFn, x: &str, dtype: DType) -> String {
         UnaryFn::Abs | UnaryFn::Sqrt | UnaryFn::Floor | UnaryFn::Ceil | UnaryFn::Round => {
             format!("{function}({x})")
         }
+        UnaryFn::Asin | UnaryFn::Acos | UnaryFn::Atan => format!("{function}({x})"),
         _ => format!("math_{function}({x})"),
     }
 }

@@ -1,0 +1,174 @@
+//! Writes the WGSL for a step.
+//!
+//! A kernel is a file in `wgsl`, which calls its operands like functions of flat indices. The
+//! [`Writer`] defines those functions from the operands' strides, along with the step's fused
+//! expressions. Static sizes are compiled in, and the others are uniforms, so a shader serves every
+//! shape. wgpu runs the shaders as they are, and the CUDA back end prints them as CUDA C.
+
+mod access;
+mod attention;
+mod elements;
+mod fused;
+mod indexing;
+mod matmul;
+mod reduce;
+mod rows;
+mod shader;
+mod writer;
+
+use access::vector_width;
+pub use access::{coalesce, has_aligned_rows, is_multiple};
+pub use attention::{define_attention, sequence_count};
+pub use matmul::Gemm;
+use schwann_ir::Dim;
+use schwann_plan::{Compute, Expression, View, row_major};
+pub use shader::{Grid, Load, Shader, SizeLimit, Uniform, bits_type};
+use writer::wgsl;
+pub use writer::{Writer, raw};
+
+/// The threads of a workgroup, for the kernels that do not depend on their number.
+const THREADS: usize = 256;
+
+/// The features of a GPU that shaders are written for.
+#[derive(Clone, Copy, Default)]
+pub struct Target {
+    /// The cooperative matrices, if the shaders are to use any.
+    pub tensor_cores: Option<TensorCores>,
+    /// The threads of a subgroup, if that is fixed and they follow one another in the workgroup.
+    pub subgroup_size: Option<usize>,
+}
+
+/// The cooperative matrices that take `float16` and sum in `float32`.
+#[derive(Clone, Copy)]
+pub struct TensorCores {
+    /// The rows and columns of one cooperative matrix.
+    pub fragment: usize,
+    /// The most threads that a subgroup may have.
+    pub largest_subgroup: usize,
+}
+
+/// The shaders that can do `compute` on `operands`. A run takes the first that suits its sizes; the
+/// last suits all.
+pub fn shaders(target: Target, compute: &Compute, operands: &[View]) -> Vec<Shader> {
+    let output = &operands[0];
+    let mut writer = Writer::new(target, compute.name(), output);
+    let shader = match compute {
+        Compute::MatMul(matmul) => {
+            let contraction = &matmul.contraction;
+            return Gemm::new(target, "matmul", contraction, matmul.batch_axes, operands).shaders();
+        }
+        Compute::Conv(conv) => {
+            assert!(conv.padding.is_empty(), "no shader pads its input");
+            let operands = crate::implicit_gemm(&conv.op, operands);
+            return Gemm::new(target, conv.label(), &conv.contraction, 1, &operands).shaders();
+        }
+        Compute::Attention(attention) => return attention::shaders(target, attention, operands),
+        Compute::Scatter(reduction) => return indexing::scatter(target, *reduction, operands),
+        Compute::Gather => indexing::gather(writer, operands),
+        Compute::Reduce(reduce) => reduce::reduce(writer, reduce, operands),
+        Compute::Softmax => rows::softmax(writer, operands),
+        Compute::CrossEntropy => rows::cross_entropy(writer, operands),
+        Compute::Norm(norm) => rows::norm(writer, norm, operands, "bias", wgsl!("norm")),
+        Compute::NormBackward(norm) => {
+            rows::norm(writer, norm, operands, "gradient", wgsl!("norm_backward"))
+        }
+        Compute::Copy => elementwise(writer, &Expression::new(), &moved(output, &operands[1])),
+        Compute::Fused(expression) => elementwise(writer, expression, operands),
+        Compute::Iota => for_each_element(writer, &raw(output), "vec2(i, 0u)"),
+        Compute::Sizes(sizes) => {
+            let values: Vec<String> = sizes.iter().map(|size| writer.int64(size)).collect();
+            let element = format!("array({})[i]", values.join(", "));
+            for_each_element(writer, &raw(output), &element)
+        }
+        &Compute::Dequantize { bits } => dequantize(writer, bits, operands),
+        Compute::Random => {
+            writer.reader("seed", &operands[1], &[]);
+            writer.reader("counter", &operands[2], &[]);
+            writer.output(output, &[output.rank()]);
+            for_each(writer, &Dim::product(&output.shape), wgsl!("random"))
+        }
+        Compute::Scan(reduction) => {
+            let axes = [output.rank() - 1, 1];
+            writer.output(output, &axes);
+            writer.reader("x", &operands[1], &axes);
+            writer.size("len", &output.shape[axes[0]]);
+            writer.reduction(*reduction, output.dtype);
+            let rows = Dim::product(&output.shape[..axes[0]]);
+            for_each(writer, &rows, wgsl!("scan"))
+        }
+        other => unreachable!("no GPU back end plans a shader for `{}`", other.name()),
+    };
+    vec![shader]
+}
+
+/// The two ends of a move. Elements of one type go as their bits, and floats are converted.
+fn moved(to: &View, from: &View) -> [View; 2] {
+    if to.dtype == from.dtype {
+        [raw(to), raw(from)]
+    } else {
+        [to.clone(), from.clone()]
+    }
+}
+
+/// A shader with one thread for each of `count` items. `kernel` defines `work_on(item)`.
+fn for_each(mut writer: Writer, count: &Dim, kernel: &str) -> Shader {
+    writer.size("count", count);
+    writer.add(kernel);
+    writer.add(wgsl!("per_item"));
+    writer.finish(THREADS, parts(count, THREADS))
+}
+
+fn for_each_element(mut writer: Writer, output: &View, element: &str) -> Shader {
+    writer.output(output, &[output.rank()]);
+    for_each(
+        writer,
+        &Dim::product(&output.shape),
+        &format!("fn work_on(i: u32) {{ put(i, {element}); }}"),
+    )
+}
+
+/// A shader with one thread for each vector of `output`. `kernel` defines `work_on(vector)`.
+fn for_each_vector(mut writer: Writer, output: &View, width: usize, kernel: &str) -> Shader {
+    writer.vector_output(output, &[output.rank()], width);
+    let vectors = Dim::product(&output.shape).floor_div(&width.into());
+    for_each(writer, &vectors, kernel)
+}
+
+/// The shader for a fused `expression`, or for a copy if that is empty.
+fn elementwise(mut writer: Writer, expression: &Expression, operands: &[View]) -> Shader {
+    let order = operands[0].order();
+    let mut operands: Vec<View> = operands.iter().map(|view| view.select(&order)).collect();
+    let axes = [coalesce(&mut Vec::from_iter(&mut operands), 0..order.len())];
+    let width = vector_width(&operands);
+    if expression.is_empty() {
+        writer.vector_reader("fused", &operands[1], &axes, width);
+    } else {
+        writer.fused_expression("fused", expression, &operands, None, &axes, Some(width));
+    }
+    let kernel = "fn work_on(i: u32) { put(i, fused(i)); }";
+    for_each_vector(writer, &operands[0], width, kernel)
+}
+
+/// The shader for a dequantization, whose operands each have a row for every block.
+fn dequantize(mut writer: Writer, bits: usize, operands: &[View]) -> Shader {
+    let [output, codes, scales, zeros] = [0, 1, 2, 3].map(|operand| &operands[operand]);
+    let block_axes = output.rank() - 1;
+    let block_bytes = codes.shape[block_axes].as_size();
+    let block_bytes = block_bytes.expect("a block has a fixed size");
+    // The bytes of eight codes, if those divide a block.
+    let bytes = bits.min(1 << block_bytes.trailing_zeros());
+    let width = bytes * 8 / bits;
+    writer.vector_reader("codes", codes, &[codes.rank()], bytes);
+    for (name, view) in [("scales", scales), ("zeros", zeros)] {
+        writer.reader(name, &view.select(&row_major(block_axes)), &[block_axes]);
+    }
+    writer.constant("BITS", bits);
+    writer.constant("WIDTH", width);
+    writer.constant("VECTORS_PER_BLOCK", block_bytes / bytes);
+    for_each_vector(writer, output, width, wgsl!("dequantize_vectors"))
+}
+
+/// `count / len`, rounded up.
+pub fn parts(count: &Dim, len: usize) -> Dim {
+    (count + &(len - 1).into()).floor_div(&len.into())
+}
