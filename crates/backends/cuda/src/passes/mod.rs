@@ -1,0 +1,62 @@
+//! Rewrites of a lowered segment, which decide how its tensors are stored.
+//!
+//! Steps on frozen buffers are the host's, which runs them once, and stay as they are.
+
+mod narrow;
+mod operands;
+mod simplify;
+
+use schwann_compiler::frozen_buffers;
+use schwann_ir::DType;
+use schwann_plan::{Compute, Segment, Step, Storage};
+
+/// Rewrites `segment`. Activations may be stored as `half`, if that is given.
+pub(crate) fn run(segment: &mut Segment, half: Option<DType>, may_not_run: bool) {
+    let is_frozen = frozen_buffers(segment, may_not_run);
+    simplify::use_matmuls_for_patches(segment, &is_frozen);
+    simplify::scatter_before_casts(segment, &is_frozen);
+    simplify::remove_dead_steps(segment);
+    if let Some(half) = half {
+        narrow::narrow_temporaries(segment, &is_frozen, half);
+    }
+    operands::prepare_operands(segment, &is_frozen, half);
+}
+
+/// The operands of `step` that an attention kernel on tensor cores reads as `half`, if there is one
+/// for it. A KV cache is too large to convert, so it must have that type already.
+fn attention_operands(segment: &Segment, step: &Step, half: DType) -> Option<std::ops::Range<usize>> {
+    let operands = match *step.compute {
+        Compute::Attention(_) => 1..4,
+        Compute::AttentionBackward(_) => 1..5,
+        _ => return None,
+    };
+    let views = &step.operands[operands.clone()];
+    let can_convert = views.iter().all(|view| {
+        view.dtype == half || !matches!(segment.buffers[view.buffer].storage, Storage::State(_))
+    });
+    let types: Vec<_> = views.iter().map(|view| view.ty()).collect();
+    (can_convert && suits_tensor_cores(&types)).then_some(operands)
+}
+
+/// Whether attention on these queries, keys and values has a kernel on tensor cores.
+pub(crate) fn suits_tensor_cores(operands: &[schwann_ir::Type]) -> bool {
+    const MOST: usize = 256;
+    let head_dim = |ty: &schwann_ir::Type| ty.shape[ty.rank() - 1].as_size();
+    let first = head_dim(&operands[0]);
+    first.is_some_and(|len| (1..=MOST).contains(&len) && len.is_multiple_of(16))
+        && operands.iter().all(|ty| head_dim(ty) == first)
+}
+
+/// The type that `step` converts its one input to, if that is all it does.
+fn lone_cast(step: &Step) -> Option<DType> {
+    let Compute::Fused(expression) = &*step.compute else {
+        return None;
+    };
+    match (&expression[..], step.inputs()) {
+        ([only], [_]) => match &only.op {
+            schwann_ir::Op::Cast(cast) => Some(cast.to),
+            _ => None,
+        },
+        _ => None,
+    }
+}
