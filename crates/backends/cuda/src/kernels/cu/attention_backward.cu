@@ -41,7 +41,7 @@ DEVICE void copy_gradient(const Problem& problem, Tile<Problem::VALUE_DIM> tile,
 
 template <class Problem>
 DEVICE RowStatistics* statistics_of(const Problem& problem, u32 head, u32 row) {
-    return (RowStatistics*)problem.scratch() + head * problem.queries() + row;
+    return (RowStatistics*)problem.scratch_address() + head * problem.queries() + row;
 }
 
 template <class Problem>

@@ -112,13 +112,13 @@ DEVICE void decode_attention(const Problem& problem, u32 block, u32 thread) {
     const u32 task = group * problem.queries() + query;
     const auto in_scratch = [&](u32 item) {
         const u32 row = task * GROUP + item / PAIRS;
-        return (Partial*)problem.scratch() + row * problem.splits() * PAIRS + item % PAIRS;
+        return (Partial*)problem.scratch_address() + row * problem.splits() * PAIRS + item % PAIRS;
     };
     const auto write = [&](u32 item, Partial result) {
         const Token to = sequence.token(first_row + item / PAIRS);
         const Normalizer<Problem> normalize(problem, result.total);
-        problem.put_pair(to.head, to.row, item % PAIRS * 2, normalize(result.sums[0]),
-                         normalize(result.sums[1]));
+        problem.put(to.head, to.row, item % PAIRS,
+                    {{normalize(result.sums[0]), normalize(result.sums[1])}});
     };
     for (u32 item = thread; item < row_count * PAIRS; item += 32 * WARPS) {
         const u32 place = item / PAIRS * PARTIAL_PITCH<Problem> + item % PAIRS;
@@ -130,7 +130,7 @@ DEVICE void decode_attention(const Problem& problem, u32 block, u32 thread) {
             in_scratch(item)[split * PAIRS] = merged;
         }
     }
-    if (splits > 1 && is_last_to_arrive(problem.counters() + task, splits, thread)) {
+    if (splits > 1 && is_last_to_arrive((u32*)problem.counter_address(task), splits, thread)) {
         for (u32 item = thread; item < row_count * PAIRS; item += 32 * WARPS) {
             write(item, merge_partials<Problem, 16>(in_scratch(item), PAIRS, splits));
         }

@@ -78,7 +78,7 @@ template <u32 DIM> struct Tile {
                     UNROLL for (u32 n = 0; n < DIM / 8; n++) {
                         const f32* pair = &results[n][2 * half];
                         const u32 column = fragment_column(lane, n, 0);
-                        problem.put_pair(to.head, to.row, column, pair[0], pair[1]);
+                        problem.put(to.head, to.row, column / 2, {{pair[0], pair[1]}});
                     }
                 }
             }
