@@ -6,6 +6,7 @@
 mod blas;
 mod dnn;
 mod driver;
+mod emulator;
 
 use std::sync::Arc;
 
