@@ -47,7 +47,9 @@ class StandIns(TorchFunctionMode):
             if isinstance(tensor, FakeTensor) or self._is_complete:
                 return tensor
             self.unknown.append(tensor)
-            self._stand_ins[id(tensor)] = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+            self._stand_ins[id(tensor)] = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+            )
         return self._stand_ins[id(tensor)]
 
     def _is_plain(self, tensor: torch.Tensor) -> bool:

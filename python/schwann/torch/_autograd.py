@@ -178,18 +178,18 @@ def call_back(graph: Graph, node: Node) -> None:
 class Callback:
     """A function on arrays that runs in PyTorch. The autograd graph of its last call gives the gradients."""
 
-    def __init__(self, function: Function, tensors: int) -> None:
-        """The first `tensors` arguments of `function` are tensors, and the others are integers."""
+    def __init__(self, function: Function, devices: Sequence[torch.device]) -> None:
+        """The first arguments of `function` are tensors on these `devices`, and the others are integers."""
         self.function = function
-        self.tensors = tensors
+        self.devices = devices
         self.inputs: list[torch.Tensor] = []
         self.results: list[torch.Tensor] = []
 
     def forward(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        tensors = [to_tensor(array) for array in arrays[: self.tensors]]
+        tensors = [to_tensor(array).to(device) for array, device in zip(arrays, self.devices, strict=False)]
         self.inputs = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
         with torch.enable_grad():
-            results = self.function(*tensors, *map(int, arrays[self.tensors :]))
+            results = self.function(*tensors, *map(int, arrays[len(tensors) :]))
         self.results = [result for result in results if result.is_floating_point()]
         return [to_array(result) for result in results]
 
@@ -197,7 +197,7 @@ class Callback:
         pairs = zip(self.results, map(to_tensor, arrays[-len(self.results) :]), strict=True)
         flowing = [pair for pair in pairs if pair[0].requires_grad]
         results = [result for result, _ in flowing]
-        cotangents = [cotangent for _, cotangent in flowing]
+        cotangents = [cotangent.to(result.device) for result, cotangent in flowing]
         found = torch.autograd.grad(results, self.inputs, cotangents, allow_unused=True) if flowing else ()
         gradients = [
             torch.zeros_like(input) if own is None else own for input, own in itertools.zip_longest(self.inputs, found)
@@ -208,6 +208,8 @@ class Callback:
 
 def take_callbacks(graph: Graph) -> dict[str, tuple[Callable[..., Any], Callable[..., Any]]]:
     """Each function that `graph` calls, with its gradient."""
-    calls = graph.find_nodes(op="call_function", target=torch.ops.schwann.callback.default)
-    callbacks = {node.args[0]: Callback(CAPTURED.pop(node.args[0]), len(node.args[1])) for node in calls}
+    callbacks = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.schwann.callback.default):
+        name, tensors = node.args[:2]
+        callbacks[name] = Callback(CAPTURED.pop(name), [value_of(tensor).device for tensor in tensors])
     return {name: (callback.forward, callback.backward) for name, callback in callbacks.items()}

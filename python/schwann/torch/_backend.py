@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
 from schwann._native import Error
+from schwann.torch._cuda_attention import ATTENTION_DECOMPOSITIONS, one_attention_kernel
 from schwann.torch._frozen import FrozenPartition, narrows_weights
 from schwann.torch._layout import replay_views
 from schwann.torch._operators import CELLS, adapted, is_recurrent, whole_recurrent
@@ -58,10 +59,15 @@ def compile_graph(
         fw_compiler=lambda forward, _: make_boxed_func(compile_pass(forward, settings, is_forward=True)),
         bw_compiler=lambda backward, _: make_boxed_func(compile_pass(backward, settings, is_forward=False)),
         decompositions=adapted(
-            {**torch._decomp.core_aten_decompositions(), **torch._decomp.get_decompositions(BACKWARD_DECOMPOSITIONS)}
+            {
+                **torch._decomp.core_aten_decompositions(),
+                **torch._decomp.get_decompositions(BACKWARD_DECOMPOSITIONS),
+                **ATTENTION_DECOMPOSITIONS,
+            }
         ),
     )
-    compiled: Callable[..., Any] = compiler(captured, examples)
+    with one_attention_kernel(examples):
+        compiled: Callable[..., Any] = compiler(captured, examples)
     return compiled
 
 

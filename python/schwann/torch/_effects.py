@@ -105,7 +105,7 @@ class Effects:
         for key, (base, layout) in self._views.items():
             memo[key] = memo[base].as_strided(*layout)
         for (key, (_, stand_in)), result in zip(self.results.items(), results, strict=True):
-            memo[key] = result.item() if is_a(stand_in, SYMBOLIC) else result
+            memo[key] = result.item() if is_a(stand_in, SYMBOLIC) else result.to(stand_in.device)
         for write in self.writes:
             write.store(copy.deepcopy(write.value, memo))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from schwann.torch._cuda import DEVICE_TYPES
 from schwann.torch._holders import (
     ELEMENTS,
     MISSING,
@@ -25,7 +26,8 @@ from schwann.torch._reads import Reads
 
 
 def settings_of_pytorch() -> object:
-    return torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in DEVICE_TYPES]
+    return torch.get_default_dtype(), autocast
 
 
 def description_of(tensor: torch.Tensor) -> object:

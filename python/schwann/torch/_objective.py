@@ -65,6 +65,7 @@ class CapturedStep:
         if any(spec.kind == OutputKind.USER_INPUT_MUTATION for spec, _ in results):
             raise Error("the module changes one of its inputs; let it work on a clone")
         loss, *stored = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+        self.loss_device = value_of(loss).device
         tensors = exported.constants | wrapped.recording.tensors
         updates = [(tensors[spec.target], node) for spec, node in results if spec.kind != OutputKind.USER_OUTPUT]
         self.updated = {name_of(tensor) for tensor, _ in updates}

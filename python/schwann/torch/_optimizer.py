@@ -83,3 +83,16 @@ def count_step(
     elif kind_of(optimizer) == "adam":
         for parameter in parameters:
             optimizer.state[parameter]["step"] = torch.tensor(float(step))
+
+
+def place_step_counts(optimizer: torch.optim.Optimizer) -> None:
+    """Moves the step counts to their parameters' GPU, for the optimizers of PyTorch that need them there.
+
+    Between the steps of a `Trainer` they are on the CPU, where reading them does not wait for the GPU.
+    """
+    for group in optimizer.param_groups:
+        if group.get("fused") or group.get("capturable"):
+            for parameter in group["params"]:
+                state = optimizer.state.get(parameter, {})
+                if "step" in state:
+                    state["step"] = state["step"].to(parameter.device)

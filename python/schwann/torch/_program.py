@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from schwann import _native
+from schwann.torch._cuda import DEVICE_TYPES
 from schwann.torch._sizes import Inexpressible, Json, Sizes, readable_sizes, size_expr
 
 OPERATORS = frozenset(_native.aten_operators())
@@ -140,7 +141,7 @@ class Writer:
     def type_of(self, tensor: object) -> Json:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
             raise Inexpressible("only dense tensors are supported")
-        if tensor.device.type != "cpu" or tensor.dtype not in DTYPES:
+        if tensor.device.type not in DEVICE_TYPES or tensor.dtype not in DTYPES:
             raise Inexpressible(f"{tensor.dtype} on {tensor.device} is not supported")
         return {"dtype": DTYPES[tensor.dtype], "shape": [self.sizes.write(size_expr(size)) for size in tensor.shape]}
 

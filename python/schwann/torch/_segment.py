@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
 from schwann import _native
+from schwann.torch._cuda import cuda_ordinal, device_for
 from schwann.torch._layout import memory_order, restore_layouts
 from schwann.torch._partition import Partition
 from schwann.torch._program import Writer, is_item, is_random, value_of
@@ -26,22 +27,29 @@ LIVE_WEIGHT = "%weight."
 
 def new_key() -> torch.Tensor:
     """An RNG key from PyTorch's generator, so that `torch.manual_seed` holds."""
-    return torch.randint(2**62, ())
+    return torch.randint(2**62, (), device="cpu")
 
 
 def to_array(value: torch.Tensor | int) -> NDArray[Any]:
-    """Shares the tensor's memory. An integer becomes the length of an empty array."""
+    """Shares the tensor's memory, if that is the CPU's. An integer becomes the length of an empty array."""
     if not isinstance(value, torch.Tensor):
         return np.empty((value, 0), np.float32)
     array: NDArray[Any]
     if value.dtype == torch.bfloat16:
         import ml_dtypes
 
-        array = value.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        array = value.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     else:
         # Forcing takes four of PyTorch's operators, which shows on a small model.
         array = value.numpy(force=value.requires_grad or value.is_neg() or not value.is_cpu)
     return array
+
+
+def as_input(value: torch.Tensor | int) -> torch.Tensor:
+    """`value` as a compiled graph takes it. An integer becomes the length of an empty tensor."""
+    if not isinstance(value, torch.Tensor):
+        return torch.empty(value, 0, dtype=torch.float32, device="cpu")
+    return value.resolve_neg() if value.is_neg() else value
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
@@ -73,6 +81,9 @@ class Ports:
     # The permutations of the inputs and outputs, by index, that are passed with their axes reordered.
     input_orders: Mapping[int, Sequence[int]]
     output_orders: Mapping[int, Sequence[int]]
+    # The GPU that its CUDA tensors are on, if it has any, and for each output whether it is one.
+    ordinal: int | None
+    is_cuda: tuple[bool, ...]
 
 
 @dataclass(frozen=True)
@@ -120,9 +131,11 @@ class Program:
         input_names = [writer.name(node) for node in inputs]
         if writer.draws:
             input_names.append(RNG_KEY)
+        ordinal = cuda_ordinal([value_of(node) for node in [*inputs, *partition.weights, *partition.nodes]])
+        is_cuda = tuple(getattr(value_of(node), "is_cuda", False) for node in partition.outputs)
         return cls(
             text=writer.text((user_names.outputs.get(node, node.name), node) for node in partition.outputs),
-            ports=Ports(tuple(input_names), orders(inputs), orders(partition.outputs)),
+            ports=Ports(tuple(input_names), orders(inputs), orders(partition.outputs), ordinal, is_cuda),
             weights=[writer.name(weight) for weight in partition.weights if weight not in live_weights],
             axes={symbol: size["symbol"] for symbol, size in writer.sizes.known.items() if "symbol" in size},
         )
@@ -131,6 +144,7 @@ class Program:
         self, weights: Sequence[torch.Tensor], options: Mapping[str, Any], siblings: Sequence[_native.Model] = ()
     ) -> "Segment":
         """Compiles the program, which shares the packed weights that it has in common with the `siblings`."""
+        options = {**options, "device": device_for(self.ports.ordinal, options.get("device"))}
         arrays = dict(zip(self.weights, map(to_array, weights), strict=True))
         # PyTorch's setting holds, unless schwann is told about cores itself.
         if not any(options.get(name) for name in ["threads", "cores", "replicas", "stages"]):
@@ -156,18 +170,27 @@ class Segment(torch.nn.Module):
         if RNG_KEY in self.ports.inputs[-1:]:
             tensors.append(new_key())
         for index in self.arguments:
-            if not isinstance(tensors[index], torch.Tensor):
-                # An integer is the length of an empty tensor.
-                tensors[index] = torch.empty(tensors[index], 0, dtype=torch.float32, device="cpu")
-            elif tensors[index].is_neg():
-                tensors[index] = tensors[index].resolve_neg()
+            tensors[index] = as_input(tensors[index])
         for index, order in self.ports.input_orders.items():
             tensors[index] = tensors[index].permute(order)
+        if self.ports.ordinal is not None:
+            return self.run_on_cuda(tensors, self.ports.ordinal)
         arrays = _native.run_on_openmp(self.model, self.ports.inputs, tensors)
         # As views of tensors, autograd would not let users change them in place.
         for index, axes in self.returned_axes.items():
             arrays[index] = arrays[index].transpose(axes)
         return [to_tensor(array) for array in arrays]
+
+    def run_on_cuda(self, tensors: Sequence[torch.Tensor], ordinal: int) -> list[torch.Tensor]:
+        is_cuda = self.ports.is_cuda
+        results = _native.run_on_cuda(self.model, self.ports.inputs, tensors, ordinal, is_cuda)
+        if not all(is_cuda):
+            results = [result if stays else to_tensor(result) for result, stays in zip(results, is_cuda, strict=True)]
+        # In place, so that the results are no views.
+        for index, axes in self.returned_axes.items():
+            permuted = results[index].permute(axes)
+            results[index].as_strided_(permuted.shape, permuted.stride())
+        return results
 
     # Skips `nn.Module`'s search for hooks, of which a segment has none.
     __call__ = forward

@@ -10,6 +10,8 @@ from schwann.torch._segment import to_array
 
 # Checksumming this many bytes in each step costs less than a step's other overhead.
 MAX_CHECKSUM_BYTES = 1 << 16
+# What kernels need the address of a CUDA tensor to be a multiple of (`CudaTensor::ALIGNMENT`).
+CUDA_ALIGNMENT = 16
 
 
 class Fingerprint:
@@ -64,6 +66,8 @@ class LentTensor:
     def __init__(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         self.tensor = tensor
         self.memory = tensor.detach().to(dtype).contiguous()
+        if self.memory.is_cuda and self.memory.data_ptr() % CUDA_ALIGNMENT:
+            self.memory = self.memory.clone()
         self.is_copy = self.memory.data_ptr() != tensor.data_ptr()
         self.is_ahead = False
         """Whether steps have changed the memory since it was written back."""

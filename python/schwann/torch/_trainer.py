@@ -13,11 +13,12 @@ from torch.utils import _pytree as pytree
 from schwann import _native
 from schwann._native import Error
 from schwann.torch._aliases import expect_no_gradient
+from schwann.torch._cuda import cuda_ordinal, device_for
 from schwann.torch._export import Arguments, as_arguments
 from schwann.torch._objective import CapturedStep, freed_axes, storage_type
-from schwann.torch._optimizer import GroupSettings, count_step, kind_of, steps_taken
+from schwann.torch._optimizer import GroupSettings, count_step, kind_of, place_step_counts, steps_taken
 from schwann.torch._ranks import ParallelConfig, Shards, job, split, styles_of
-from schwann.torch._segment import new_key, to_array, to_tensor
+from schwann.torch._segment import as_input, new_key, to_array, to_tensor
 from schwann.torch._shared import LentTensor, MirroredTensor, changed_too_early
 from schwann.torch._signature import outline
 
@@ -53,7 +54,8 @@ class Trainer:
 
     `max_grad_norm` clips all gradients together. With `accumulation`, only every so many steps update, by the mean of their
     gradients. `checkpointing` computes most activations again rather than keep them. `seed` determines dropout and
-    stochastic rounding; by default it comes from PyTorch's generator. The rest is as for `schwann.compile`.
+    stochastic rounding; by default it comes from PyTorch's generator. The rest is as for `schwann.compile`. A module on
+    a CUDA device is trained there, in its own memory and on PyTorch's current stream.
 
     In a job that `mpiexec` or `srun` has started, each process is a rank, and all make the same calls. `tp_degree` ranks share each
     layer: those that `tp_plan` names, or by default all that gain from it. `pp_degree` is the number of stages, through which
@@ -115,10 +117,13 @@ class Trainer:
         # The steps whose gradients have accumulated since the last update.
         self._accumulated = 0
         self.grad_norm = None
+        self._names = VariableNames(module, optimizer)
+        # The GPU that the module is on, if it is. Steps then work in its memory there.
+        self._ordinal = cuda_ordinal(self._names.tensors())
         options = {
             "auto_cast": auto_cast,
             "auto_cast_type": auto_cast_type,
-            "device": device,
+            "device": device_for(self._ordinal, device),
             "threads": threads or (torch.get_num_threads() if ranks == 1 else None),
         }
         parallel = ParallelConfig(tp_degree, styles_of(module, tp_plan), sequence_parallel, pp_degree, zero1)
@@ -127,8 +132,8 @@ class Trainer:
         self._micro_batches = micro_batches
         self._is_alone = ranks == 1
         self._splits_batches = micro_batches > 1 or pp_degree > 1
-        self._names = VariableNames(module, optimizer)
-        self._shards = Shards(self._core, self._names.tensors()) if self._core.keeps_copies() else None
+        keeps_copies = self._core.keeps_copies() and self._ordinal is None
+        self._shards = Shards(self._core, self._names.tensors()) if keeps_copies else None
         self._shared: dict[tuple[str, str | None], LentTensor] = {}
         # The most recently used variant comes first.
         self._variants: list[Variant] = []
@@ -163,15 +168,20 @@ class Trainer:
         for name, tensor in captured.variables.items():
             self._provide(variant, name, None, tensor, storage_type(tensor))
         settings = self._prepare_update(variant) if self._accumulated + 1 == self._accumulation else None
+        convert: Callable[[Any], Any] = to_array if self._ordinal is None else as_input
         batches = []
         for batch in [leaves, *(captured.signature.leaves(*part) for part in parts[1:])]:
             inputs = [*itertools.compress(batch, captured.is_passed), *given]
-            batches.append(([to_array(tensor) for tensor in inputs], weight))
+            batches.append(([convert(tensor) for tensor in inputs], weight))
         if self._shards:
             self._shards.agree((sorted(variant.objective.trained), settings, len(batches)))
         if captured.reads.external:
             self._variants.remove(variant)
-        outputs, self.grad_norm = self._core.step(variant.objective.number, batches, settings)
+        number = variant.objective.number
+        if self._ordinal is None:
+            outputs, self.grad_norm = self._core.step(number, batches, settings)
+        else:
+            outputs, self.grad_norm = self._core.step_on_cuda(number, batches, settings, self._ordinal)
         self._accumulated = (self._accumulated + 1) % self._accumulation
         self._accumulating = variant.objective.trained
         if self._shards:
@@ -183,7 +193,7 @@ class Trainer:
         if settings is not None:
             self._count_update(variant, settings)
         captured.effects.apply([to_tensor(stored) for stored in outputs[-1][1:]], captured.guards.current)
-        return torch.stack([to_tensor(loss) for loss, *_ in outputs]).mean(0)
+        return torch.stack([to_tensor(loss) for loss, *_ in outputs]).mean(0).to(captured.loss_device)
 
     def sync(self) -> None:
         """Writes the results of all steps back to the module and the optimizer. Call it before using or saving them.
@@ -192,6 +202,7 @@ class Trainer:
         """
         if self._shards:
             self._shards.gather(self._optimizer)
+        place_step_counts(self._optimizer)
         edited = [key for key, shared in self._shared.items() if shared.is_edited_too_early()]
         for shared in self._shared.values():
             if shared.is_current(shared.tensor):
@@ -232,6 +243,12 @@ class Trainer:
     ) -> None:
         """Gives the native trainer the current `tensor` of a variable, or of one `moment` of it."""
         shared = self._shared.get((name, moment))
+        if tensor.is_cuda == (self._ordinal is None):
+            device = "the CPU" if self._ordinal is None else f"cuda:{self._ordinal}"
+            raise Error(
+                f"`{name}` or its optimizer's state is on {tensor.device}, but the trainer was made for a module on "
+                f"{device}; move the whole module before making the optimizer and the trainer"
+            )
         if self._shards:
             self._shards.load(variant.objective.number, name, moment, tensor, dtype)
         elif shared is None or not shared.is_current(tensor):
@@ -239,7 +256,10 @@ class Trainer:
                 del self._shared[name, moment]
                 raise changed_too_early(name, moment)
             shared = (LentTensor if moment else MirroredTensor)(tensor, dtype)
-            self._core.lend(name, moment, to_array(shared.memory))
+            if tensor.is_cuda:
+                self._core.lend_cuda(name, moment, shared.memory)
+            else:
+                self._core.lend(name, moment, to_array(shared.memory))
             self._shared[name, moment] = shared
 
     def _cohorts_agree(self, variant: Variant) -> bool:

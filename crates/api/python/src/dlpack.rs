@@ -8,13 +8,16 @@ use std::slice;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::IntoPyDict;
 use pyo3::{ffi, intern};
-use schwann::{DType, Tensor};
+use schwann::cuda::{Argument, CudaTensor};
+use schwann::{DType, Tensor, Value};
 
 use crate::error::{failure, unsuitable};
 
 const MAJOR_VERSION: u32 = 1;
 const CPU: i32 = 1;
+const CUDA: i32 = 2;
 
 /// DLPack's `DLTensor`.
 #[repr(C)]
@@ -97,25 +100,47 @@ impl AsRef<[u8]> for Borrowed {
     }
 }
 
-/// Converts the input called `name`. It is copied only if it is not contiguous.
+/// Converts the input called `name`, which must be in the CPU's memory.
 pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
-    if let Some(tensor) = borrow(name, value)? {
-        return Ok(tensor);
+    match to_argument(name, value)? {
+        Argument::Host(Value::Tensor(tensor)) => Ok(tensor),
+        _ => Err(failure(format!(
+            "input `{name}` is on a GPU, but was on the CPU when the model was compiled; move it"
+        ))),
+    }
+}
+
+/// Converts the input called `name`. PyTorch copies it only if it is not contiguous, or is on a GPU
+/// and not aligned.
+pub fn to_argument(name: &str, value: &Bound<PyAny>) -> PyResult<Argument> {
+    if let Some(argument) = borrow(name, value)? {
+        return Ok(argument);
     }
     let py = value.py();
-    let copy = value
-        .call_method0(intern!(py, "detach"))?
-        .call_method0(intern!(py, "contiguous"))?;
+    let format = py.import("torch")?.getattr("contiguous_format")?;
+    let keywords = [("memory_format", format)].into_py_dict(py)?;
+    let detached = value.call_method0(intern!(py, "detach"))?;
+    let copy = detached.call_method(intern!(py, "clone"), (), Some(&keywords))?;
     borrow(name, &copy)?.ok_or_else(|| {
         failure(format!(
-            "input `{name}` has no elements in the CPU's memory"
+            "input `{name}` has no elements in the memory of the CPU or of a CUDA device"
         ))
     })
 }
 
-/// Borrows a tensor's elements, or gives `None` unless they lie in the CPU's memory, in row-major
-/// order.
-fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
+/// Borrows the CUDA tensor called `name`, which is to be written.
+pub fn in_place(name: &str, value: &Bound<PyAny>) -> PyResult<CudaTensor> {
+    match borrow(name, value)? {
+        Some(Argument::Cuda(tensor)) => Ok(tensor),
+        _ => Err(failure(format!(
+            "`{name}` must be contiguous, aligned and on a CUDA device"
+        ))),
+    }
+}
+
+/// Borrows a tensor's elements, or gives `None` unless they lie in row-major order in the CPU's
+/// memory, or aligned in that of a CUDA device.
+fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Argument>> {
     static EXCHANGE: PyOnceLock<Exchange> = PyOnceLock::new();
     let py = value.py();
     let exchange = EXCHANGE.get_or_try_init(py, || Exchange::find(py))?;
@@ -153,22 +178,34 @@ fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
         is_contiguous &= size == 1 || stride as usize == count;
         count *= size;
     }
-    let is_readable =
-        description.device_type == CPU && is_contiguous && !description.data.is_null();
-    if count > 0 && !is_readable {
-        return Ok(None);
-    }
     let start = description
         .data
         .wrapping_add(description.byte_offset as usize);
+    let is_usable = match description.device_type {
+        CPU => true,
+        CUDA => start.addr().is_multiple_of(CudaTensor::ALIGNMENT),
+        _ => false,
+    };
+    if count > 0 && !(is_usable && is_contiguous && !description.data.is_null()) {
+        return Ok(None);
+    }
+    if description.device_type == CUDA {
+        let ordinal = description.device_id as usize;
+        let address = if count == 0 { 0 } else { start.addr() };
+        let owner = value.clone().unbind();
+        // SAFETY: PyTorch uses the primary context, and a contiguous tensor has all its elements
+        // there. Its allocator reuses memory only in the order of the stream, as for its own
+        // operators.
+        let tensor = unsafe { CudaTensor::new(dtype, &shape, ordinal, address, owner) };
+        return Ok(Some(Argument::Cuda(tensor)));
+    }
     let borrowed = Borrowed {
         _tensor: value.clone().unbind(),
         start,
         length: count * dtype.size(),
     };
-    Tensor::from_bytes(dtype, &shape, borrowed)
-        .map(Some)
-        .map_err(failure)
+    let tensor = Tensor::from_bytes(dtype, &shape, borrowed).map_err(failure)?;
+    Ok(Some(Argument::Host(Value::Tensor(tensor))))
 }
 
 fn element_type(description: &DlTensor) -> Option<DType> {

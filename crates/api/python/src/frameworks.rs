@@ -9,7 +9,7 @@ use schwann::capture::{self, Dialect, Program};
 
 use crate::error::{failure, from_facade, without_gil};
 use crate::model::Model;
-use crate::{arguments, arrays, dlpack};
+use crate::{arguments, arrays, cuda, dlpack};
 
 /// Compiles a captured program with the options of `compile`. It shares the weights that it has in
 /// common with `siblings`.
@@ -87,4 +87,25 @@ pub fn run_on_openmp<'py>(
         _ => Err(failure(format!("output `{name}` is no tensor"))),
     };
     outputs.into_values().map(as_array).collect()
+}
+
+/// The outputs of `model` for the PyTorch `tensors` that have these `names`, computed on the
+/// current stream of the GPU `ordinal`. Those that `stay` there are tensors, and the others arrays.
+#[pyfunction]
+pub fn run_on_cuda<'py>(
+    model: &Model,
+    names: &Bound<'py, PyTuple>,
+    tensors: Vec<Bound<'py, PyAny>>,
+    ordinal: usize,
+    stay: Vec<bool>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let mut inputs = Vec::with_capacity(tensors.len());
+    for (name, tensor) in names.iter().zip(&tensors) {
+        let name: PyBackedStr = name.extract()?;
+        let argument = dlpack::to_argument(&name, tensor)?;
+        inputs.push((name, argument));
+    }
+    let stays = |output: usize| stay.get(output) == Some(&true);
+    let outputs = cuda::run(names.py(), &model.0, &inputs, ordinal, stays)?;
+    Ok(outputs.into_iter().map(|(_, output)| output).collect())
 }

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod arrays;
+mod cuda;
 mod data_parallel;
 mod dlpack;
 mod error;
@@ -123,6 +124,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(frameworks::aten_operators, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::aten_obstacles, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::run_on_openmp, module)?)?;
+    module.add_function(wrap_pyfunction!(frameworks::run_on_cuda, module)?)?;
     module.add_function(wrap_pyfunction!(training::job, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

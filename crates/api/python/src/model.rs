@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
+use schwann::cuda::Argument;
 use schwann::{Input, Tensor, TensorInfo};
 
 use crate::error::{failure, from_facade, unsuitable, without_gil};
 use crate::inputs::{self, Item};
 use crate::pending::Pending;
-use crate::{arguments, arrays, tasks, values};
+use crate::{arguments, arrays, cuda, tasks, values};
 
 /// A model that is ready to run, made by `compile` or `load`. Several threads may run it at once.
 #[pyclass(frozen, weakref, module = "schwann")]
@@ -29,13 +30,26 @@ impl Model {
     /// model's dtype.
     ///
     /// A sequence is a list of arrays, and an absent optional is `None`.
+    ///
+    /// On a CUDA device, inputs may be PyTorch's CUDA tensors. The outputs then are too, and the
+    /// run is ordered on PyTorch's current stream.
     fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
         let py = inputs.py();
-        let given = values::inputs_from_python(inputs)?;
+        let arguments = values::arguments_from_python(inputs)?;
+        let mut given = Vec::with_capacity(arguments.len());
+        for (name, argument) in &arguments {
+            match argument {
+                Argument::Host(value) => given.push((name, value)),
+                Argument::Cuda(tensor) => {
+                    let outputs = cuda::run(py, &self.0, &arguments, tensor.ordinal(), |_| true)?;
+                    return outputs.into_py_dict(py);
+                }
+            }
+        }
         // Cloned, so that the last reference to each array is dropped with the GIL held.
         let outputs = without_gil(py, || {
             self.0
-                .run_values(given.iter().map(|(name, value)| (name, value.clone())))
+                .run_values(given.iter().map(|&(name, value)| (name, value.clone())))
         })?;
         values::outputs_to_python(py, outputs.map_err(from_facade)?)
     }

@@ -8,11 +8,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use schwann::Tensor;
 use schwann::capture::on_openmp;
-use schwann::train::{self, Batch, Callback, Objective, Optimizer, Parallelism, ParamGroup};
+use schwann::train::{
+    self, Batch, Callback, CudaBatch, Objective, Optimizer, Parallelism, ParamGroup, StepOutput,
+};
 
-use crate::arguments;
 use crate::arrays::{self, Shared};
 use crate::error::{failure, without_gil};
+use crate::{arguments, cuda, dlpack};
 
 type Arrays<'py> = Vec<Bound<'py, PyUntypedArray>>;
 
@@ -102,7 +104,7 @@ impl From<GroupSettings> for ParamGroup {
     }
 }
 
-/// Runs training steps on the memory of NumPy arrays, or on copies of them.
+/// Runs training steps on the memory of NumPy arrays or of CUDA tensors, or on copies of arrays.
 #[pyclass(module = "schwann._native")]
 pub struct Trainer {
     /// The mutex only makes the class `Sync`. Python's borrow checking already keeps two threads
@@ -162,6 +164,21 @@ impl Trainer {
         let name = variable_name(name, moment);
         let memory = Shared::new(&name, array)?;
         self.inner().lend(&name, memory).map_err(failure)
+    }
+
+    /// Makes a CUDA `tensor` the memory of a variable, or of one `moment` of it.
+    fn lend_cuda(
+        &mut self,
+        name: &str,
+        moment: Option<&str>,
+        tensor: &Bound<PyAny>,
+    ) -> PyResult<()> {
+        let name = variable_name(name, moment);
+        let memory = dlpack::in_place(&name, tensor)?;
+        let stream = cuda::current_stream(tensor.py(), memory.ordinal())?;
+        self.inner()
+            .lend_cuda(&name, &memory, stream)
+            .map_err(failure)
     }
 
     /// Copies this rank's shard of a variable, or of one `moment` of it, out of the whole `array`.
@@ -254,8 +271,7 @@ impl Trainer {
         batches: Vec<(Vec<Bound<'py, PyAny>>, f64)>,
         groups: Option<Vec<GroupSettings>>,
     ) -> PyResult<(Vec<Arrays<'py>>, Option<f64>)> {
-        let groups: Option<Vec<ParamGroup>> =
-            groups.map(|groups| groups.into_iter().map(Into::into).collect());
+        let groups = groups.map(param_groups);
         let mut converted = Vec::new();
         for (inputs, weight) in &batches {
             converted.push(Batch {
@@ -266,11 +282,32 @@ impl Trainer {
         let step = self.call(py, |trainer| {
             on_openmp(|| trainer.step(objective, &converted, groups.as_deref()))
         })?;
-        let mut outputs = Vec::new();
-        for tensors in step.outputs {
-            outputs.push(to_arrays(py, tensors)?);
+        step_to_python(py, step)
+    }
+
+    /// Like `step`, for inputs that are tensors, on the current stream of the GPU `ordinal`.
+    fn step_on_cuda<'py>(
+        &mut self,
+        py: Python<'py>,
+        objective: usize,
+        batches: Vec<(Vec<Bound<'py, PyAny>>, f64)>,
+        groups: Option<Vec<GroupSettings>>,
+        ordinal: usize,
+    ) -> PyResult<(Vec<Arrays<'py>>, Option<f64>)> {
+        let groups = groups.map(param_groups);
+        let mut converted = Vec::new();
+        for (tensors, weight) in batches {
+            let numbered = tensors.iter().enumerate();
+            let inputs = numbered
+                .map(|(index, tensor)| dlpack::to_argument(&index.to_string(), tensor))
+                .collect::<PyResult<_>>()?;
+            converted.push(CudaBatch { inputs, weight });
         }
-        Ok((outputs, step.grad_norm))
+        let stream = cuda::current_stream(py, ordinal)?;
+        let step = self.call(py, |trainer| {
+            trainer.step_on_stream(objective, &converted, groups.as_deref(), stream)
+        })?;
+        step_to_python(py, step)
     }
 
     /// The number of steps that have been compiled for the current objectives.
@@ -293,6 +330,18 @@ impl Trainer {
         let trainer = self.inner();
         without_gil(py, || work(trainer))?.map_err(failure)
     }
+}
+
+fn param_groups(groups: Vec<GroupSettings>) -> Vec<ParamGroup> {
+    groups.into_iter().map(Into::into).collect()
+}
+
+fn step_to_python(py: Python<'_>, step: StepOutput) -> PyResult<(Vec<Arrays<'_>>, Option<f64>)> {
+    let mut outputs = Vec::new();
+    for tensors in step.outputs {
+        outputs.push(to_arrays(py, tensors)?);
+    }
+    Ok((outputs, step.grad_norm))
 }
 
 fn variable_name(name: &str, moment: Option<&str>) -> String {

@@ -1,13 +1,15 @@
 //! Converts inputs and outputs of any kind: a sequence is a list of arrays, and an absent optional
 //! is `None`.
 
+use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyList, PyTuple};
+use schwann::cuda::Argument;
 use schwann::{Outputs, Tensor, Value};
 
 use crate::error::unsuitable;
-use crate::{arguments, arrays};
+use crate::{arguments, arrays, cuda, dlpack};
 
 /// Converts the input called `name`.
 fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
@@ -24,7 +26,7 @@ fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
 }
 
 /// Converts the output called `name`.
-fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'py, PyAny>> {
+pub fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'py, PyAny>> {
     let array = |tensor| arrays::to_array(py, name, tensor);
     Ok(match value {
         Value::Tensor(tensor) => array(tensor)?.into_any(),
@@ -42,13 +44,31 @@ fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'
 }
 
 pub fn inputs_from_python(inputs: &Bound<PyAny>) -> PyResult<Vec<(PyBackedStr, Value)>> {
+    named(inputs, from_python)
+}
+
+/// Like [`inputs_from_python`], for inputs that may also be PyTorch's CUDA tensors.
+pub fn arguments_from_python(inputs: &Bound<PyAny>) -> PyResult<Vec<(PyBackedStr, Argument)>> {
+    named(inputs, |name, object| {
+        if object.is_instance_of::<PyUntypedArray>() || !cuda::is_cuda(object) {
+            from_python(name, object).map(Argument::Host)
+        } else {
+            dlpack::to_argument(name, &object.call_method0("resolve_neg")?)
+        }
+    })
+}
+
+fn named<T>(
+    inputs: &Bound<PyAny>,
+    convert: impl Fn(&str, &Bound<PyAny>) -> PyResult<T>,
+) -> PyResult<Vec<(PyBackedStr, T)>> {
     let mut values = Vec::new();
     let expected = "a mapping from names to arrays";
     for (name, object) in arguments::dictionary("`inputs`", expected, inputs)? {
         let name: PyBackedStr = name
             .extract()
             .map_err(|_| unsuitable("the name of an input", "a str", &name))?;
-        let value = from_python(&name, &object)?;
+        let value = convert(&name, &object)?;
         values.push((name, value));
     }
     Ok(values)

@@ -112,20 +112,6 @@ pub enum Argument {
     Cuda(CudaTensor),
 }
 
-impl Argument {
-    pub(crate) fn on(
-        self,
-        context: &ExecutionContext,
-        stream: usize,
-        name: &dyn fmt::Display,
-    ) -> Result<Given, Cause> {
-        match self {
-            Self::Host(value) => Ok(Given::Host(value)),
-            Self::Cuda(tensor) => tensor.on(context, stream, name).map(Given::Device),
-        }
-    }
-}
-
 /// Provides the memory for the outputs of a run that stay on the GPU.
 pub trait CudaOutputs: Sync {
     /// Whether the model's output at this index stays there, if it is a plain tensor.
@@ -171,7 +157,12 @@ impl Model {
         self.expect_no_state()?;
         let mut given = Vec::new();
         for (name, argument) in inputs {
-            let argument = argument.on(&self.context, stream, &name.as_ref())?;
+            let argument = match argument {
+                Argument::Host(value) => Given::Host(value),
+                Argument::Cuda(tensor) => {
+                    Given::Device(tensor.on(&self.context, stream, &name.as_ref())?)
+                }
+            };
             given.push((name, argument));
         }
         if self.run_options.dynamic_batch {

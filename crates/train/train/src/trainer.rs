@@ -1,11 +1,14 @@
 //! Holds the variables of a model in training, and runs steps on them.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
 
 use schwann_decompose::random::KEY;
 use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Datum, Name, Sizes, Tensor};
-use schwann_runtime::{ExecutionContext, HostBuffer, Mirror, RunControl, Workspaces};
+use schwann_runtime::{
+    Allocation, ExecutionContext, HostBuffer, Mirror, Placed, RunControl, Workspaces, zeroed_buffer,
+};
 
 use crate::objective::StepProgram;
 use crate::shard::{ModelShard, element_count};
@@ -32,20 +35,31 @@ pub(crate) struct Progress {
 }
 
 /// The inputs of one forward and backward pass.
+#[derive(Clone)]
 pub struct Batch {
     /// The objective's inputs, without its random [`KEY`]. The ranks of one data-parallel replica
     /// need the same inputs.
-    pub inputs: Vec<Tensor>,
+    pub inputs: Vec<Placed>,
     /// What the batch's loss is multiplied by. The gradients of all batches and all data-parallel
     /// ranks are summed.
     pub weight: f64,
+}
+
+impl Batch {
+    /// A batch whose `inputs` are on the host.
+    pub fn on_host(inputs: impl IntoIterator<Item = Tensor>, weight: f64) -> Self {
+        Self {
+            inputs: inputs.into_iter().map(on_host).collect(),
+            weight,
+        }
+    }
 }
 
 /// A batch whose backward pass has yet to run.
 struct PendingBatch {
     phase: Phase,
     /// The inputs of the step, and then any activations that its forward pass has saved.
-    inputs: Vec<Datum>,
+    inputs: Vec<Placed>,
     /// The index in `inputs` of the step's scalars.
     scalars_index: usize,
 }
@@ -84,6 +98,11 @@ pub struct Trainer {
     /// Each variable's host memory, and its copy on a GPU. Missing moments and accumulators are
     /// added as zeros.
     variables: BTreeMap<Name, (Box<dyn HostBuffer>, Mirror)>,
+    /// The variables that live in the caller's memory on a GPU, which the caller may use between
+    /// steps.
+    lent: BTreeMap<Name, Arc<dyn Allocation>>,
+    /// The caller's [stream](RunControl::stream) on a GPU, on which steps are ordered.
+    pub stream: Option<usize>,
     seed: u64,
     pub(crate) progress: Progress,
     /// Whether the accumulators hold gradients that no update has used.
@@ -101,6 +120,8 @@ impl Trainer {
         };
         Self {
             variables: BTreeMap::new(),
+            lent: BTreeMap::new(),
+            stream: None,
             seed,
             progress,
             has_accumulated: false,
@@ -110,12 +131,44 @@ impl Trainer {
 
     /// Makes `memory` hold the elements of a variable.
     pub fn insert(&mut self, name: Name, memory: Box<dyn HostBuffer>) {
+        self.lent.remove(&name);
         self.variables.insert(name, (memory, Mirror::default()));
+    }
+
+    /// Makes `memory`, on the GPU, hold the elements of a variable. It is up to date after each
+    /// step.
+    pub fn lend(&mut self, name: Name, memory: Arc<dyn Allocation>) -> Result<(), Error> {
+        // Its pages are touched only if an operator on the host uses the variable.
+        let host = zeroed_buffer(memory.size())?;
+        let mirror = Mirror::of_device(memory.clone());
+        self.variables.insert(name.clone(), (host, mirror));
+        self.lent.insert(name, memory);
+        Ok(())
+    }
+
+    /// The name and the memory of each variable that has been [lent](Self::lend).
+    pub fn lent(&self) -> &BTreeMap<Name, Arc<dyn Allocation>> {
+        &self.lent
+    }
+
+    /// Sends to the lent variables what the host has written, and forgets the host's copies, which
+    /// the caller's own changes would outdate.
+    fn return_lent(&mut self) -> Result<(), Error> {
+        for (name, (host, mirror)) in &mut self.variables {
+            if !mirror.is_on_device()
+                && let Some(memory) = self.lent.get(name)
+            {
+                mirror.flush((**host).as_ref())?;
+                *mirror = Mirror::of_device(memory.clone());
+            }
+        }
+        Ok(())
     }
 
     /// Drops every variable for whose name `keep` is false.
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.variables.retain(|name, _| keep(name));
+        self.lent.retain(|name, _| keep(name));
     }
 
     /// The bytes of a variable. On a GPU they are as of the last [`Self::fetch`].
@@ -137,7 +190,7 @@ impl Trainer {
         for (memory, mirror) in self.variables.values_mut() {
             mirror.fetch((**memory).as_mut())?;
         }
-        Ok(())
+        self.return_lent()
     }
 
     /// The name of the variable that holds a `moment` of `parameter`. Moments have PyTorch's names,
@@ -153,6 +206,7 @@ impl Trainer {
         inputs: Vec<Tensor>,
     ) -> Result<BatchOutput, Error> {
         let scalars = vec![0.0; scalar::COUNT];
+        let inputs = inputs.into_iter().map(on_host).collect();
         let pending = self.begin(objective, Phase::Evaluate, inputs, 0, scalars)?;
         self.complete(objective, pending, false)
     }
@@ -181,6 +235,8 @@ impl Trainer {
                 Some(rank) => rank.round(attempt),
                 None => attempt(),
             };
+            let returned = self.return_lent();
+            let outcome = outcome.and_then(|outputs| returned.map(|()| outputs));
             match outcome {
                 Ok(outputs) if outputs.iter().all(|output| output.is_applied) => break outputs,
                 // Earlier batches of the failed attempt may have accumulated.
@@ -252,10 +308,10 @@ impl Trainer {
     }
 
     /// The random key of batch `index` of the current step.
-    fn random_key(&self, seed: u64, index: usize, purpose: KeyPurpose) -> Datum {
+    fn random_key(&self, seed: u64, index: usize, purpose: KeyPurpose) -> Placed {
         let batch = (self.progress.batches + index as u64) as i64;
         let key = RandomStream::new([seed as i64, 2 * batch + purpose as i64]).key();
-        Datum::Tensor(Tensor::from_ints(DType::I64, &[], [key.into()]))
+        on_host(Tensor::from_ints(DType::I64, &[], [key.into()]))
     }
 
     /// Assembles the inputs of batch `index` of the current step. In a pipeline stage that is not
@@ -264,11 +320,10 @@ impl Trainer {
         &mut self,
         objective: &mut Objective,
         phase: Phase,
-        inputs: Vec<Tensor>,
+        mut inputs: Vec<Placed>,
         index: usize,
         scalars: Vec<f64>,
     ) -> Result<PendingBatch, Error> {
-        let mut inputs: Vec<Datum> = inputs.into_iter().map(Datum::Tensor).collect();
         inputs.push(self.random_key(self.seed, index, KeyPurpose::Rounding));
         inputs.push(scalars_input(scalars));
         let ports = objective.shard.graph.inputs();
@@ -300,10 +355,11 @@ impl Trainer {
     ) -> Result<BatchOutput, Error> {
         if skips {
             let input = &mut pending.inputs[pending.scalars_index];
-            let mut scalars = input.tensor()?.floats();
+            let mut scalars = input.to_host()?.tensor()?.floats();
             scalars[scalar::SKIP] = 1.0;
             *input = scalars_input(scalars);
         }
+        let samples_gradients = objective.config.samples_gradients;
         let (shard, step) = objective.compiled(&pending.phase)?;
         let names = &step.rest.outputs;
         let mut results = HashMap::<&str, Tensor>::new();
@@ -311,7 +367,7 @@ impl Trainer {
             .iter()
             .zip(self.run(&step.rest, shard, &pending.inputs)?)
         {
-            results.insert(name, result.tensor()?.clone());
+            results.insert(name, result.to_host()?.tensor()?.clone());
         }
         results.remove(SENT_FORWARD);
         results.remove(SENT_BACKWARD);
@@ -320,7 +376,8 @@ impl Trainer {
             .is_some_and(|flag| flag.ints() == [1]);
         let grad_norm = results.remove(GRAD_NORM).map(|norm| norm.floats()[0]);
         let mut gradient_samples = Vec::new();
-        for name in shard.variables.keys() {
+        let sampled = shard.variables.keys().filter(|_| samples_gradients);
+        for name in sampled {
             if let Some(sample) = results.remove(&*state_name(name, GRADIENT_SAMPLE)) {
                 gradient_samples.push((name.clone(), sample));
             }
@@ -357,33 +414,23 @@ impl Trainer {
         &mut self,
         program: &StepProgram,
         shard: &ModelShard,
-        inputs: &[Datum],
-    ) -> Result<Vec<Datum>, Error> {
+        inputs: &[Placed],
+    ) -> Result<Vec<Placed>, Error> {
         for variable in &program.variables {
             let bytes = element_count(&variable.ty) * variable.ty.dtype.size();
-            if !self.variables.contains_key(&variable.name)
-                && !shard.variables.contains_key(&variable.name)
-            {
-                self.variables.insert(
-                    variable.name.clone(),
-                    (schwann_runtime::zeroed_buffer(bytes)?, Mirror::of_zeros()),
-                );
-            }
-            if self
-                .variable(&variable.name)
-                .is_none_or(|memory| memory.len() != bytes)
-            {
-                return Err(Error::VariableSize(variable.name.clone()));
+            match self.variable(&variable.name) {
+                Some(memory) if memory.len() == bytes => {}
+                None if !shard.variables.contains_key(&variable.name) => {
+                    let zeros = (zeroed_buffer(bytes)?, Mirror::of_zeros());
+                    self.variables.insert(variable.name.clone(), zeros);
+                }
+                _ => return Err(Error::VariableSize(variable.name.clone())),
             }
         }
         // The program's variables and the trainer's are both sorted by name.
-        let is_used = |name: &Name| {
-            program
-                .variables
-                .binary_search_by_key(&name, |variable| &variable.name)
-                .is_ok()
-        };
-        let used = self.variables.iter_mut().filter(|(name, _)| is_used(name));
+        let mut wanted = program.variables.iter().peekable();
+        let used = self.variables.iter_mut();
+        let used = used.filter(|(name, _)| wanted.next_if(|own| own.name == **name).is_some());
         let (mut state, mut mirrors): (Vec<_>, Vec<_>) = used
             .map(|(_, (memory, mirror))| ((**memory).as_mut(), mirror))
             .unzip();
@@ -391,14 +438,19 @@ impl Trainer {
             state: &mut state,
             mirrors: &mut mirrors,
             workspaces: Some(&self.workspaces),
+            stream: self.stream,
             ..RunControl::default()
         };
         Ok(program
             .executable
-            .run_with(inputs, &Sizes::default(), control)?)
+            .run_placed(inputs, &Sizes::default(), control)?)
     }
 }
 
-fn scalars_input(scalars: Vec<f64>) -> Datum {
-    Datum::Tensor(Tensor::from_floats(DType::F32, &[scalars.len()], scalars))
+fn scalars_input(scalars: Vec<f64>) -> Placed {
+    on_host(Tensor::from_floats(DType::F32, &[scalars.len()], scalars))
+}
+
+fn on_host(tensor: Tensor) -> Placed {
+    Placed::Host(Datum::Tensor(tensor))
 }

@@ -34,6 +34,8 @@ pub(crate) enum TrainError {
     NoSuchObjective,
     #[error("a step needs a batch, and an update the settings of each parameter group")]
     IncompleteStep,
+    #[error("input {0} of a batch is no tensor; a step takes only tensors")]
+    NoTensor(usize),
     #[error("`{name}` and `{other}` overlap in memory; make them one tensor, or clone one")]
     Overlap { name: String, other: String },
 }
@@ -48,7 +50,10 @@ impl TrainError {
             Self::Log { .. } => ErrorKind::System,
             Self::FormatOnGpu(_) => ErrorKind::Option,
             Self::NotLanguage => ErrorKind::Model,
-            Self::NoSuchObjective | Self::IncompleteStep | Self::Overlap { .. } => ErrorKind::Input,
+            Self::NoSuchObjective
+            | Self::IncompleteStep
+            | Self::NoTensor(_)
+            | Self::Overlap { .. } => ErrorKind::Input,
         }
     }
 }

@@ -41,7 +41,7 @@ use schwann_compiler::Format;
 use schwann_runtime::ExecutionContext;
 pub use schwann_train::finetune::{ClassCount, Dataset, Evaluation, OptimizerKind, Schedule};
 pub use schwann_train::{Estimate, Optimizer, ParamGroup};
-pub use trainer::{Batch, Callback, Objective, StepOutput, Trainer};
+pub use trainer::{Batch, Callback, CudaBatch, Objective, StepOutput, Trainer};
 
 use crate::{Error, Options};
 

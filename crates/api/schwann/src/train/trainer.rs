@@ -2,19 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use schwann_autodiff::GRADIENT_SUFFIX;
 use schwann_compiler::Format;
 use schwann_ir::ops::{Custom, Implementation, ShapeAndType};
-use schwann_ir::{self as ir, Name};
-use schwann_runtime::ExecutionContext;
+use schwann_ir::{self as ir, Datum, Name};
+use schwann_runtime::{Allocation, ExecutionContext, Placed};
 use schwann_train::{Mesh, MeshAxis, TrainingConfig};
 
 use super::error::{TrainError, failed};
 use super::{Parallelism, ParamGroup, TrainingSetup};
+use crate::cuda::{Argument, CudaTensor};
 use crate::error::Cause;
-use crate::{Error, OperatorError, Options, Tensor};
+use crate::{Error, OperatorError, Options, Tensor, Value};
 
 /// A function that a step calls for an operator that stays in the framework.
 pub type Callback = Box<dyn Fn(Vec<Tensor>) -> Result<Vec<Tensor>, OperatorError> + Send + Sync>;
@@ -89,6 +91,15 @@ pub struct Batch {
     pub weight: f64,
 }
 
+/// A [`Batch`] whose inputs may be on a GPU.
+#[derive(Clone, Debug)]
+pub struct CudaBatch {
+    /// The inputs of the objective, in order. All are tensors.
+    pub inputs: Vec<Argument>,
+    /// As [`Batch::weight`].
+    pub weight: f64,
+}
+
 /// The results of a step.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -151,7 +162,7 @@ impl Trainer {
 
     /// Whether steps work on the trainer's own copies of the variables, as they do on a GPU and on
     /// several ranks. If so, use [`load`](Self::load) and [`gather`](Self::gather) rather than
-    /// [`lend`](Self::lend).
+    /// [`lend`](Self::lend). Tensors that are [on the GPU already](Self::lend_cuda) need no copy.
     pub fn keeps_copies(&self) -> bool {
         self.mesh.count() > 1 || self.context.device.is_some()
     }
@@ -198,7 +209,8 @@ impl Trainer {
     pub fn clear(&mut self) {
         self.objectives.clear();
         if self.keeps_copies() {
-            self.trainer.retain(|_| false);
+            let lent = self.trainer.lent().clone();
+            self.trainer.retain(|name| lent.contains_key(name));
         }
     }
 
@@ -223,20 +235,30 @@ impl Trainer {
         name: &str,
         memory: impl AsRef<[u8]> + AsMut<[u8]> + Send + 'static,
     ) -> Result<(), Error> {
-        let range = memory.as_ref().as_ptr_range();
-        for (other, bytes) in self.trainer.variables() {
-            let other_range = bytes.as_ptr_range();
-            let overlaps = range.start.max(other_range.start) < range.end.min(other_range.end);
-            if overlaps && **other != *name {
-                return Err(TrainError::Overlap {
-                    name: name.into(),
-                    other: other.to_string(),
-                }
-                .into());
-            }
-        }
+        let others = self.trainer.variables();
+        let others = others.map(|(other, bytes)| (other, bytes.as_ptr_range()));
+        expect_no_overlap(name, memory.as_ref().as_ptr_range(), others)?;
         self.trainer.insert(name.into(), Box::new(memory));
         Ok(())
+    }
+
+    /// Like [`lend`](Self::lend), for a `tensor` on the GPU that the trainer runs on, which its
+    /// owner uses on `stream`.
+    pub fn lend_cuda(
+        &mut self,
+        name: &str,
+        tensor: &CudaTensor,
+        stream: usize,
+    ) -> Result<(), Error> {
+        let addresses = |memory: &Arc<dyn Allocation>| {
+            let start = memory.address().unwrap_or(0);
+            start..start + memory.size()
+        };
+        let memory = tensor.on(&self.context, stream, &name)?.memory;
+        let others = self.trainer.lent().iter();
+        let others = others.map(|(other, memory)| (other, addresses(memory)));
+        expect_no_overlap(name, addresses(&memory), others)?;
+        self.trainer.lend(name.into(), memory).map_err(failed)
     }
 
     /// Copies this rank's shard of the variable `name` out of `whole`. Does nothing if the
@@ -294,6 +316,50 @@ impl Trainer {
         batches: &[Batch],
         groups: Option<&[ParamGroup]>,
     ) -> Result<StepOutput, Error> {
+        let on_host = |Batch { inputs, weight }: &Batch| {
+            schwann_train::Batch::on_host(inputs.iter().map(|input| input.0.clone()), *weight)
+        };
+        let batches: Vec<_> = batches.iter().map(on_host).collect();
+        self.run_step(objective, &batches, groups, None)
+    }
+
+    /// Like [`step`](Self::step), on a CUDA device and ordered on `stream`, a `CUstream`. The
+    /// results come to the host.
+    pub fn step_on_stream(
+        &mut self,
+        objective: usize,
+        batches: &[CudaBatch],
+        groups: Option<&[ParamGroup]>,
+        stream: usize,
+    ) -> Result<StepOutput, Error> {
+        let mut placed = Vec::new();
+        for batch in batches {
+            let mut inputs = Vec::new();
+            for (index, input) in batch.inputs.iter().enumerate() {
+                inputs.push(match input {
+                    Argument::Cuda(tensor) => {
+                        let name = format_args!("input {index}");
+                        Placed::Device(tensor.on(&self.context, stream, &name)?)
+                    }
+                    Argument::Host(Value::Tensor(own)) => {
+                        Placed::Host(Datum::Tensor(own.0.clone()))
+                    }
+                    Argument::Host(_) => return Err(TrainError::NoTensor(index).into()),
+                });
+            }
+            let weight = batch.weight;
+            placed.push(schwann_train::Batch { inputs, weight });
+        }
+        self.run_step(objective, &placed, groups, Some(stream))
+    }
+
+    fn run_step(
+        &mut self,
+        objective: usize,
+        batches: &[schwann_train::Batch],
+        groups: Option<&[ParamGroup]>,
+        stream: Option<usize>,
+    ) -> Result<StepOutput, Error> {
         let objective = self
             .objectives
             .get_mut(objective)
@@ -302,13 +368,8 @@ impl Trainer {
         {
             return Err(TrainError::IncompleteStep.into());
         }
-        let batch = |index: usize| {
-            let Batch { inputs, weight } = &batches[index];
-            Ok(schwann_train::Batch {
-                inputs: inputs.iter().map(|input| input.0.clone()).collect(),
-                weight: *weight,
-            })
-        };
+        let batch = |index: usize| Ok(batches[index].clone());
+        self.trainer.stream = stream;
         let results = self
             .trainer
             .step(objective, batches.len(), batch, groups)
@@ -344,6 +405,24 @@ impl fmt::Debug for Trainer {
             .field("objectives", &self.objectives.len())
             .finish_non_exhaustive()
     }
+}
+
+/// Fails if the `addresses` of the variable `name` overlap those of one of the `others`.
+fn expect_no_overlap<'a, A: Ord + Copy>(
+    name: &str,
+    addresses: Range<A>,
+    others: impl Iterator<Item = (&'a Name, Range<A>)>,
+) -> Result<(), TrainError> {
+    for (other, range) in others {
+        let overlaps = addresses.start.max(range.start) < addresses.end.min(range.end);
+        if overlaps && **other != *name {
+            return Err(TrainError::Overlap {
+                name: name.into(),
+                other: other.to_string(),
+            });
+        }
+    }
+    Ok(())
 }
 
 fn broadcast(context: &ExecutionContext, bytes: &mut [u8]) -> Result<(), Error> {

@@ -226,10 +226,8 @@ impl<'a> Run<'a> {
             let own = replica_part(batch, &self.config.mesh);
             // In a short batch, a rank that has no example runs the first with a weight of zero.
             let rows = if own.is_empty() { &batch[..1] } else { own };
-            Ok(Batch {
-                inputs: examples.batch(rows, inputs, &self.context)?,
-                weight: weight_of(own),
-            })
+            let inputs = examples.batch(rows, inputs, &self.context)?;
+            Ok(Batch::on_host(inputs, weight_of(own)))
         };
         let mut outputs = self
             .trainer
