@@ -99,6 +99,51 @@ def test_beams_share_and_copy_pages_on_the_device(llm):
     assert on_gpu.generate(prompt, **settings).token_ids == llm.generate(prompt, **settings).token_ids
 
 
+<<<<<<< HEAD
+=======
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1.5},
+    {"temperature": 1.5, "min_p": 0.05},
+    {"temperature": 2, "top_p": 0.8},
+    {"temperature": 9, "top_p": 0.05},
+    {"temperature": 2, "top_k": 20, "top_p": 0.9},
+    {"temperature": 2, "outputs": 2},
+    {"temperature": 2, "repetition_penalty": 1.3},
+]
+
+
+def test_the_device_samples_the_tokens_of_the_cpu(llm):
+    on_gpu, prompts = schwann.LLM(chat_model.FOLDER, device=GPU), [chat_model.tokens(n) for n in [3, 9, 14, 21, 40]]
+    for sampling in SAMPLINGS:
+        settings = {"max_tokens": 6, "ignore_eos": True, "seed": 3, **sampling}
+        expected = [answer.token_ids for answer in llm.generate_batch(prompts, **settings)]
+        assert [answer.token_ids for answer in on_gpu.generate_batch(prompts, **settings)] == expected, sampling
+        assert on_gpu.generate(prompts[2], **settings).token_ids == expected[2], sampling
+
+
+@pytest.mark.parametrize("name", ["bloom", "gpt2", "t5"])
+def test_the_padding_of_a_batch_changes_no_answer(name):
+    prompts, settings = [list(range(3, 4 + 2 * n)) for n in range(5)], {"max_tokens": 4, "ignore_eos": True}
+    on_cpu, on_gpu = (
+        schwann.LLM(CHECKPOINTS / name, device=device, check_nan=True).generate_batch(prompts, temperature=0, **settings)
+        for device in ["cpu", GPU]
+    )
+    assert [answer.token_ids for answer in on_gpu] == [answer.token_ids for answer in on_cpu]
+
+
+def test_bf16_arithmetic_gets_a_bf16_cache_that_no_artifact_keeps():
+    schwann.LLM(CHECKPOINTS / "llama", device=GPU, auto_cast_type="bf16").save("llama.schwann")
+    graphs = {
+        device: commands.succeeds("inspect", "llama.schwann", "--graph", "--device", device) for device in ["cpu", GPU]
+    }
+    assert "cache.0.keys\": bfloat16" in graphs[GPU] and "cache.0.keys\": float32" in graphs["cpu"]
+    assert "sampling" not in graphs["cpu"]
+    logits = schwann.LLM("llama.schwann", device=GPU).logits(IDS["tokens"])
+    assert error(logits, np.load(CHECKPOINTS / "llama" / "logits.npy")) < 2e-2
+
+
+>>>>>>> e33092a (Let readers of a stream wait without the engine's lock)
 def test_an_artifact_moves_between_devices(perceptron, inputs, expected):
     schwann.compile(perceptron, device=GPU).save("from-gpu.schwann")
     schwann.compile(perceptron).save("from-cpu.schwann")

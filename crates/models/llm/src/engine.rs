@@ -1,12 +1,10 @@
 //! The engine: turns prompts and sampling parameters into requests.
 //!
-//! It has no thread of its own. A caller that needs a token takes the lock and runs a step for all
-//! requests. The lock is fair, so a new request joins the batch within a step or so. Tokenizing and
-//! compiling a schema happen outside the lock.
+//! It has no thread of its own. A caller that needs a token runs a step for all requests, unless
+//! another is doing so. Tokenizing and compiling a schema happen outside any lock.
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::FairMutex;
 use schwann_checkpoint::ModelConfig;
 
 use crate::chat_template::{self, Template};
@@ -14,6 +12,7 @@ use crate::output::{self, Detokenizer, OutputProcessor, StopFilter};
 use crate::request_table::{RequestTable, Submission};
 use crate::sampling::{Bans, BeamSearch, ParallelSampling, Penalties, Strategy};
 use crate::scheduler::Scheduler;
+use crate::shared_table::SharedTable;
 use crate::structured_output::{self, Constraint, SchemaCompiler};
 use crate::tokenizer::Tokenizer;
 use crate::{Error, Prompt, SamplingParams, Stream};
@@ -30,7 +29,7 @@ pub struct Engine {
     /// The bytes of each token, built on first use. Empty unless the tokenizer is byte-level or has
     /// byte fallback.
     token_bytes: OnceLock<Vec<Vec<u8>>>,
-    requests: Arc<FairMutex<RequestTable>>,
+    requests: Arc<SharedTable>,
 }
 
 impl Engine {
@@ -59,7 +58,7 @@ impl Engine {
             .as_ref()
             .map(template)
             .transpose()?;
-        let requests = Arc::new(FairMutex::new(RequestTable::new(scheduler)));
+        let requests = Arc::new(SharedTable::new(RequestTable::new(scheduler)));
         Ok(Self {
             model_config,
             tokenizer,
@@ -127,8 +126,7 @@ impl Engine {
             (None, Some(_)) => Err(Error::NoSource),
             (Some(_), None) => Err(Error::NoEncoder),
             _ => Ok(self
-                .requests
-                .lock()
+                .requests.table.lock()
                 .scheduler
                 .logits(source.unwrap_or_default(), tokens)?),
         }

@@ -3,7 +3,8 @@
 //! A request passes through these modules:
 //!
 //! 1. The [`Engine`] takes prompts from any number of threads. It applies the `chat_template`, runs
-//!    the `tokenizer`, and enters the request in the `request_table`.
+//!    the `tokenizer`, and enters the request in the `request_table`, which the threads share
+//!    (`shared_table`).
 //! 2. The [`Scheduler`] plans each step as a mix of chunked prefill and decode, and runs the model.
 //!    It gets pages from `kv_cache`, which also holds the prefix cache, and preempts sequences when
 //!    pages run out.
@@ -23,6 +24,7 @@ mod prompt;
 mod request_table;
 mod sampling;
 mod scheduler;
+mod shared_table;
 mod stream;
 mod structured_output;
 mod tokenizer;

@@ -1,6 +1,12 @@
+<<<<<<< HEAD
 //! The table of running requests. A step of the scheduler advances all of them: each row of logits
 //! goes to the strategy that owns its sequence, and the chunks that result wait here until the
 //! request is polled.
+=======
+//! The table of running requests. A step of the scheduler advances all of them: each prediction
+//! goes to the strategy that owns its sequence, and the chunks that result wait here until they
+//! are reported.
+>>>>>>> e33092a (Let readers of a stream wait without the engine's lock)
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -23,7 +29,6 @@ pub struct RequestTable {
     /// The owner of each sequence in the scheduler.
     owners: HashMap<SequenceId, Owner>,
     submitted: u64,
-    steps: u64,
     /// Set during a step, so a caller finds it set only after a panic. Logits may then have been
     /// lost, and waiting for them would never end.
     is_mid_step: bool,
@@ -49,8 +54,6 @@ struct Request {
     outputs_per_prompt: usize,
     chunks: VecDeque<Chunk>,
     failure: Option<Error>,
-    /// How many steps had run when the request was last polled.
-    steps_seen: u64,
 }
 
 /// What a request has spent on sampling in one step.
@@ -60,7 +63,8 @@ struct SamplingCost {
     sequences: u32,
 }
 
-/// What a request has produced since it was last polled.
+/// What a request has produced since it was last reported.
+#[derive(Default)]
 pub struct Progress {
     pub chunks: VecDeque<Chunk>,
     /// Set if nothing follows the chunks. The request has then been removed.
@@ -74,12 +78,11 @@ impl RequestTable {
             requests: HashMap::new(),
             owners: HashMap::new(),
             submitted: 0,
-            steps: 0,
             is_mid_step: false,
         }
     }
 
-    /// Adds a request. It stays until it is removed, or until a poll has reported its end.
+    /// Adds a request. It stays until it is removed, or until its end has been reported.
     pub fn submit(
         &mut self,
         prompts: Vec<Submission>,
@@ -107,43 +110,33 @@ impl RequestTable {
             outputs_per_prompt,
             chunks: VecDeque::new(),
             failure: None,
-            steps_seen: self.steps,
         };
         self.requests.insert(id, request);
         Ok(id)
     }
 
-    /// Takes the new chunks of a request. Runs a step first, unless there is something to report or
-    /// another caller has run a step since this request was last polled. Without that exception, a
-    /// caller that waits for the lock would wait one step for each caller ahead of it that has no
-    /// tokens yet.
-    pub fn poll(&mut self, id: RequestId) -> Progress {
-        let request = &self.requests[&id];
-        if request.chunks.is_empty()
-            && !request.strategies.is_empty()
-            && request.steps_seen == self.steps
-        {
-            if self.is_mid_step {
-                self.abort(id, Error::Broken);
-            } else {
-                self.is_mid_step = true;
-                self.step();
-                self.is_mid_step = false;
-                self.steps += 1;
+    /// Runs a step, which request `id` waits for. After a panic it ends that request instead.
+    pub fn step_for(&mut self, id: RequestId) {
+        if self.is_mid_step {
+            self.abort(id, Error::Broken);
+        } else {
+            self.is_mid_step = true;
+            self.step();
+            self.is_mid_step = false;
+        }
+    }
+
+    /// Gives `receive` the progress of each request that has made any.
+    pub fn report(&mut self, mut receive: impl FnMut(RequestId, Progress)) {
+        self.requests.retain(|&id, request| {
+            let has_ended = request.strategies.is_empty();
+            if has_ended || !request.chunks.is_empty() {
+                let chunks = std::mem::take(&mut request.chunks);
+                let end = has_ended.then(|| request.failure.take().map_or(Ok(()), Err));
+                receive(id, Progress { chunks, end });
             }
-        }
-        let request = self.requests.get_mut(&id).expect("it has not been removed");
-        request.steps_seen = self.steps;
-        let chunks = std::mem::take(&mut request.chunks);
-        let end = request
-            .strategies
-            .is_empty()
-            .then(|| request.failure.take().map_or(Ok(()), Err));
-        // Coming back to remove it would cost the caller the wait for another step.
-        if end.is_some() {
-            self.requests.remove(&id);
-        }
-        Progress { chunks, end }
+            !has_ended
+        });
     }
 
     /// Cancels a request and frees its sequences.
@@ -193,9 +186,7 @@ impl RequestTable {
             .strategies
             .get_mut(&owner.prompt)
             .expect("a strategy lasts as long as its sequences");
-        for sequence in strategy.sequences() {
-            self.owners.remove(&sequence);
-        }
+        let before = strategy.sequences();
         let earlier = request.chunks.len();
         let outcome = strategy.advance(sequence, logits, &mut self.scheduler, &mut request.chunks);
         for chunk in request.chunks.range_mut(earlier..) {
@@ -203,12 +194,17 @@ impl RequestTable {
         }
         let new_chunks = request.chunks.len() - earlier;
         let sequences = strategy.sequences();
+        if sequences != before {
+            for sequence in &before {
+                self.owners.remove(sequence);
+            }
+            self.owners
+                .extend(sequences.iter().map(|&sequence| (sequence, owner)));
+        }
         match outcome {
             Err(error) => self.abort(owner.request, error),
             Ok(()) if sequences.is_empty() => _ = request.strategies.remove(&owner.prompt),
-            Ok(()) => self
-                .owners
-                .extend(sequences.into_iter().map(|sequence| (sequence, owner))),
+            Ok(()) => {}
         }
         new_chunks
     }

@@ -3,18 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::FairMutex;
-
 use crate::params::Cancellation;
-use crate::request_table::{Progress, RequestId, RequestTable, Submission};
+use crate::request_table::{Progress, Submission};
+use crate::shared_table::{SharedTable, Ticket};
 use crate::{Chunk, Completion, Error, SamplingParams};
 
 /// The chunks of a request's outputs, which are numbered prompt by prompt. Waiting for one runs the
 /// model, for all other streams too. Dropping it cancels.
 pub struct Stream {
-    requests: Arc<FairMutex<RequestTable>>,
+    requests: Arc<SharedTable>,
     /// `None` once the request has left the table.
-    request: Option<RequestId>,
+    request: Option<Ticket>,
     /// The length of each prompt.
     prompt_tokens: Vec<usize>,
     outputs_per_prompt: usize,
@@ -25,13 +24,13 @@ pub struct Stream {
 impl Stream {
     /// Adds `prompts` to the table as one request, or fails if one of them does not fit.
     pub(crate) fn submit(
-        requests: &Arc<FairMutex<RequestTable>>,
+        requests: &Arc<SharedTable>,
         prompts: Vec<Submission>,
         params: &SamplingParams,
     ) -> Result<Self, Error> {
         let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).collect();
         let outputs_per_prompt = params.output_count();
-        let request = requests.lock().submit(prompts, outputs_per_prompt)?;
+        let request = requests.submit(prompts, outputs_per_prompt)?;
         Ok(Self {
             requests: requests.clone(),
             request: Some(request),
@@ -76,7 +75,7 @@ impl Stream {
 
     fn close(&mut self) {
         if let Some(request) = self.request.take() {
-            self.requests.lock().remove(request);
+            self.requests.remove(request);
         }
     }
 }
@@ -86,7 +85,7 @@ impl Iterator for Stream {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.ready.is_empty() {
-            let request = self.request?;
+            let request = self.request.as_mut()?;
             // Called without the lock, since the callback may take a lock of the caller's.
             if self
                 .cancellation
@@ -96,7 +95,7 @@ impl Iterator for Stream {
                 self.close();
                 return Some(Err(Error::Cancelled));
             }
-            let Progress { chunks, end } = self.requests.lock().poll(request);
+            let Progress { chunks, end } = self.requests.poll(request);
             self.ready.extend(chunks.into_iter().map(Ok));
             if let Some(outcome) = end {
                 self.ready.extend(outcome.err().map(Err));

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
+use std::sync::OnceLock;
 
 use schwann_checkpoint::{ControlTokens, ModelConfig};
 use tokenizers::normalizer::Range;
@@ -19,6 +20,8 @@ pub struct Tokenizer {
     control: HashMap<u32, String>,
     /// Whether decoding removes the space before punctuation and contractions.
     pub cleans_up_spaces: bool,
+    /// Caches [`Self::whole_text`]. Empty unless the decoder is byte-level.
+    whole_texts: Vec<OnceLock<Option<Box<str>>>>,
 }
 
 fn damaged(problem: impl Display) -> Error {
@@ -66,7 +69,12 @@ impl Tokenizer {
             .into_iter()
             .filter(|(id, token)| is_control(model_config, *id, token));
         let control = control.map(|(id, token)| (id, token.content)).collect();
+        let cached_tokens = match inner.get_decoder() {
+            Some(tokenizers::DecoderWrapper::ByteLevel(_)) => model_config.vocab_size,
+            _ => 0,
+        };
         Ok(Self {
+            whole_texts: vec![OnceLock::new(); cached_tokens],
             inner,
             special,
             control,
@@ -246,6 +254,17 @@ impl Tokenizer {
     /// The text of `tokens`, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String, Error> {
         self.inner.decode(tokens, true).map_err(damaged)
+    }
+
+    /// The text of `token`, if that is known to be the same wherever it stands. A byte-level
+    /// decoder only joins bytes, so there it holds for each token that has whole characters.
+    pub fn whole_text(&self, token: u32) -> Option<&str> {
+        let text = self.whole_texts.get(token as usize)?.get_or_init(|| {
+            let text = self.decode(&[token]).ok()?;
+            let is_whole = self.is_text(token) && !text.contains(char::REPLACEMENT_CHARACTER);
+            is_whole.then(|| text.into())
+        });
+        text.as_deref()
     }
 
     /// False for special tokens, and for the ids that only pad a model's vocabulary.

@@ -95,7 +95,7 @@ impl Detokenizer {
 
     /// The text that `token` completes.
     pub fn push(&mut self, token: u32) -> Result<String, Error> {
-        if !self.tokenizer.is_text(token) {
+        if self.tokenizer.whole_text(token).is_none() && !self.tokenizer.is_text(token) {
             return Ok(String::new());
         }
         self.pending.push(token);
@@ -103,7 +103,8 @@ impl Detokenizer {
         if ends_mid_character(&text) {
             return Ok(String::new());
         }
-        self.context = std::mem::take(&mut self.pending);
+        std::mem::swap(&mut self.context, &mut self.pending);
+        self.pending.clear();
         let decided = if self.tokenizer.cleans_up_spaces {
             start_of_undecided(&text)
         } else {
@@ -119,6 +120,11 @@ impl Detokenizer {
     }
 
     fn raw_pending_text(&self) -> Result<String, Error> {
+        if let [token] = self.pending[..]
+            && let Some(text) = self.tokenizer.whole_text(token)
+        {
+            return Ok(self.held.clone() + text);
+        }
         let before = self.tokenizer.decode(&self.context)?;
         let after = self
             .tokenizer
@@ -201,6 +207,28 @@ mod tests {
                     );
                 }
             }
+        }
+    }
+
+    #[test]
+    fn pieces_of_a_byte_level_tokenizer_join_to_the_whole() {
+        // `Ã©` spells the two bytes of `é`, and `Ġ` a space.
+        let vocab = json!({"a": 0, "Ġa": 1, "Ã": 2, "©": 3, "Ã©": 4, "©a": 5, "aÃ": 6});
+        let file = json!({
+            "decoder": {"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true},
+            "model": {"type": "BPE", "vocab": vocab, "merges": []},
+        });
+        let config = ModelConfig {
+            vocab_size: 8,
+            ..ModelConfig::default()
+        };
+        let tokenizer = Arc::new(Tokenizer::parse(&file.to_string(), &config).unwrap());
+        assert_eq!([4, 5, 7].map(|token| tokenizer.whole_text(token)), [Some("é"), None, None]);
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..300 {
+            let tokens: Vec<u32> = (0..8).map(|_| random.u32(..8)).collect();
+            let whole = tokenizer.decode(&tokens).unwrap();
+            assert_eq!(streamed(&tokenizer, &[], &tokens), whole, "{tokens:?}");
         }
     }
 
