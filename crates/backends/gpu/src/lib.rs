@@ -7,11 +7,13 @@
 #![forbid(unsafe_code)]
 
 pub mod fault;
+mod features;
 mod matmul;
 mod prepack;
 mod reduce;
 pub mod shaders;
 
+pub use features::Features;
 pub use matmul::{implicit_gemm, lower_conv, lower_matmul, lower_padded_conv};
 pub use reduce::lower_reduce;
 use schwann_compiler::EpilogueCandidate;

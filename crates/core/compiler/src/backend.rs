@@ -1,7 +1,7 @@
 //! The seam between the compiler and its back ends.
 
 use schwann_ir::ops::{self, Kind};
-use schwann_ir::{DType, Graph, Node, Op};
+use schwann_ir::{DType, Graph, Node, Op, Type};
 use schwann_plan::{Format, Location, Segment, View};
 
 use crate::Precision;
@@ -37,8 +37,8 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// Whether the composite `op` should be replaced by its expansion.
-    fn expands(&self, _op: &Op) -> bool {
+    /// Whether the composite `op`, on operands of these types, should be replaced by its expansion.
+    fn expands(&self, _op: &Op, _operands: &[Type], _precision: &Precision) -> bool {
         false
     }
 
@@ -89,8 +89,8 @@ pub trait Backend: Send + Sync {
 
     /// Rewrites the steps of a lowered segment, for decisions that need all of them, such as the
     /// types of its temporaries. Work on [frozen buffers](crate::frozen_buffers) is hoisted after
-    /// this, for the host to run.
-    fn finish_segment(&self, _segment: &mut Segment) {}
+    /// this, for the host to run. A segment `may_not_run` if it is in a branch or a loop.
+    fn finish_segment(&self, _segment: &mut Segment, _precision: &Precision, _may_not_run: bool) {}
 }
 
 /// Elementwise nodes that fusion would like to make the epilogue of `anchor`.

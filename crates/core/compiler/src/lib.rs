@@ -34,7 +34,7 @@ pub use batch::BatchIndependence;
 pub use hoist::frozen_buffers;
 pub use passes::{optimize, simplify};
 pub use precision::{Layer, Precision, weight_behind};
-use schwann_ir::{Expr, Graph};
+use schwann_ir::{Expr, Graph, Op, Type};
 pub use schwann_plan::Format;
 use schwann_plan::Plan;
 pub use shard::{Sharded, Style, TensorPlan, TensorShard, cut_stages, shard};
@@ -45,7 +45,7 @@ pub use weight_quantization::{ParallelFor, WeightFormat, quantize_weights, quant
 /// The plan that runs `graph` on `backends`.
 pub fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {
     let backend = backends.primary();
-    let expanded = expand_composites(graph, backend);
+    let expanded = expand_composites(graph, backend, precision);
     let mut graph = widen::widen(expanded.as_ref().unwrap_or(graph), backend);
     if backend.multiplies_integers() {
         graph = quantized::use_integers(&graph);
@@ -59,20 +59,24 @@ pub fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {
 }
 
 /// `graph` without the composites that `backend` wants expanded, if it has any.
-fn expand_composites(graph: &Graph, backend: &dyn Backend) -> Option<Graph> {
-    fn expansion<'g>(expr: Expr<'g>, backend: &dyn Backend) -> Option<Expr<'g>> {
-        let (op, operands) = expr.definition().filter(|(op, _)| backend.expands(op))?;
-        op.expand(&operands)
+fn expand_composites(graph: &Graph, backend: &dyn Backend, precision: &Precision) -> Option<Graph> {
+    type Expands<'a> = &'a dyn Fn(&Op, &[Type]) -> bool;
+    fn expansion<'g>(expr: Expr<'g>, expands: Expands) -> Option<Expr<'g>> {
+        let (op, operands) = expr.definition()?;
+        let types: Vec<Type> = operands.iter().map(|operand| operand.ty()).collect();
+        expands(&op, &types).then(|| op.expand(&operands))?
     }
-    fn has_any(graph: &Graph, backend: &dyn Backend) -> bool {
+    fn has_any(graph: &Graph, expands: Expands) -> bool {
         graph.nodes().iter().any(|node| {
+            let types = node.operands.iter().map(|&value| graph.ty(value).clone());
             let mut regions = node.op.regions().into_iter();
-            backend.expands(&node.op) || regions.any(|region| has_any(region, backend))
+            expands(&node.op, &Vec::from_iter(types)) || regions.any(|region| has_any(region, expands))
         })
     }
-    has_any(graph, backend).then(|| {
+    let expands: Expands = &|op, types| backend.expands(op, types, precision);
+    has_any(graph, expands).then(|| {
         graph
-            .rewrite(&|expr| expansion(expr, backend).unwrap_or(expr))
+            .rewrite(&|expr| expansion(expr, expands).unwrap_or(expr))
             .expect("a composite has the type of its expansion")
     })
 }

@@ -93,7 +93,8 @@ impl Planner<'_> {
                 if applies_updates {
                     update_in_place(&mut segment, &scope.updates, &outputs);
                 }
-                backends.at(segment.location).finish_segment(&mut segment);
+                let backend = backends.at(segment.location);
+ backend.finish_segment(&mut segment, context.precision, scope.is_region);
                 let segment = self.hoister.hoist(segment, scope.is_region);
                 statements.push(Statement::Segment(segment));
                 nodes_of_statements.push(nodes);

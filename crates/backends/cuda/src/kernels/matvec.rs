@@ -139,8 +139,7 @@ impl<'a> Matvec<'a> {
 
         let mut weights = operands[2].clone();
         let has_whole_blocks = if bits == 16 {
-            let batch_axes = operands[0].rank() - 1 - gemm.row_axes();
-            weights = weights.select(&Vec::from_iter(batch_axes..weights.rank()));
+            weights = weights.select(&Vec::from_iter(gemm.batch_axes()..weights.rank()));
             weights.dtype == half
         } else {
             weights.shape[2].as_size()?.is_multiple_of(CHUNK)

@@ -73,6 +73,11 @@ impl<'a> Gemm<'a> {
         }
     }
 
+    /// How many of the output's axes are batches.
+    pub fn batch_axes(&self) -> usize {
+        self.axes[0]
+    }
+
     /// The shaders for this matmul. If there are two, the first is for few rows.
     pub fn shaders(&self) -> Vec<Shader> {
         if self
