@@ -99,8 +99,6 @@ def test_beams_share_and_copy_pages_on_the_device(llm):
     assert on_gpu.generate(prompt, **settings).token_ids == llm.generate(prompt, **settings).token_ids
 
 
-<<<<<<< HEAD
-=======
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 1.5},
@@ -143,7 +141,6 @@ def test_bf16_arithmetic_gets_a_bf16_cache_that_no_artifact_keeps():
     assert error(logits, np.load(CHECKPOINTS / "llama" / "logits.npy")) < 2e-2
 
 
->>>>>>> e33092a (Let readers of a stream wait without the engine's lock)
 def test_an_artifact_moves_between_devices(perceptron, inputs, expected):
     schwann.compile(perceptron, device=GPU).save("from-gpu.schwann")
     schwann.compile(perceptron).save("from-cpu.schwann")

@@ -120,9 +120,14 @@ impl Model {
             }
         }
         let weights = WeightTotals::of(&self.definition.graph);
+        // The outputs that a device adds to a language model are not the user's.
+        let typed = match self.for_device {
+            Some(_) => &self.definition.graph,
+            None => &self.usual.graph,
+        };
         Description {
             inputs: self.tensor_infos(&self.definition.graph, self.definition.graph.inputs()),
-            outputs: self.tensor_infos(&self.usual.graph, self.usual.graph.outputs()),
+            outputs: self.tensor_infos(typed, typed.outputs()),
             dims: self
                 .definition
                 .limits

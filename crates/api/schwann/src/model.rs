@@ -27,6 +27,8 @@ pub(crate) type Metadata = BTreeMap<String, serde_json::Value>;
 /// A model that is ready to run, at any input sizes. Several threads may run it at once.
 pub struct Model {
     pub(crate) definition: Definition,
+    /// What runs in place of `definition`, for a language model on a device. It is never stored.
+    pub(crate) for_device: Option<Definition>,
     pub(crate) provenance: Option<Provenance>,
     pub(crate) cached: Option<CacheInfo>,
     pub(crate) context: ExecutionContext,
@@ -298,8 +300,13 @@ impl Model {
         context: &ExecutionContext,
     ) -> Result<Self, Error> {
         let mut weights = weights.into();
+        #[cfg(feature = "llm")]
+        let for_device = crate::llm::device::definition_for_device(&definition, context)?;
+        #[cfg(not(feature = "llm"))]
+        let for_device = None;
+        let as_run = for_device.as_ref().unwrap_or(&definition);
         let usual = Variant::new(
-            specialized(&definition, None)?,
+            specialized(as_run, None)?,
             &definition.precision,
             &mut weights,
             context,
@@ -307,8 +314,8 @@ impl Model {
         if let Weights::Whole(store) = &mut weights {
             store.retain_for(usual.executable.plan());
         }
-        let graph = &definition.graph;
-        let state = definition.graph.state();
+        let graph = &as_run.graph;
+        let state = graph.state();
         let without_state = |ports: &[Port]| {
             let is_state = |port: &Port| state.iter().any(|state| state.name == port.name);
             ports
@@ -330,6 +337,7 @@ impl Model {
             #[cfg(feature = "tasks")]
             tasks: crate::tasks::Tasks::of(&definition),
             definition,
+            for_device,
             provenance: None,
             cached: None,
             context: context.clone(),
@@ -341,6 +349,11 @@ impl Model {
             batching: Batching::default(),
             _weights: None,
         })
+    }
+
+    /// The definition that runs follow, and that the model's ports and state belong to.
+    pub(crate) fn as_run(&self) -> &Definition {
+        self.for_device.as_ref().unwrap_or(&self.definition)
     }
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
@@ -458,7 +471,7 @@ impl Model {
             return Ok(variant.clone());
         }
         // Sizes that the model itself rejects deserve no variant.
-        for (requirement, origin) in self.definition.graph.requirements() {
+        for (requirement, origin) in self.as_run().graph.requirements() {
             if requirement.holds(sizes).is_some() {
                 requirement
                     .check(sizes, &origin)
@@ -467,9 +480,9 @@ impl Model {
         }
         let has_room = fallbacks.variants.len() < MAX_VARIANTS;
         let specialized = if has_room {
-            specialized(&self.definition, Some(sizes))?
+            specialized(self.as_run(), Some(sizes))?
         } else {
-            unspecialized(&self.definition)
+            unspecialized(self.as_run())
         };
         let variant = Variant::new(
             specialized,

@@ -9,7 +9,8 @@
 //!    It gets pages from `kv_cache`, which also holds the prefix cache, and preempts sequences when
 //!    pages run out.
 //! 3. `sampling` turns logits into tokens, by parallel sampling or beam search, and under a JSON
-//!    schema with the token masks of `structured_output`.
+//!    schema with the token masks of `structured_output`. On a device, a sampling head at the end
+//!    of the graph does most of that.
 //! 4. `output` detokenizes the tokens and finds stop strings. A [`Stream`] hands out the text.
 #![forbid(unsafe_code)]
 
@@ -35,5 +36,8 @@ pub use error::Error;
 pub use kv_cache::{KvCache, KvCacheConfig, KvTensorSize, PageCopy};
 pub use params::{Cancellation, SamplingParams};
 pub use prompt::{Message, Prompt};
-pub use scheduler::{Forward, Logits, Scheduler, SchedulerError, SequenceId};
+pub use sampling::{Sampled, Sampler, head::with_sampling_head};
+pub use scheduler::{
+    DeviceConfig, Forward, Logits, Prediction, Scheduler, SchedulerError, SequenceId,
+};
 pub use stream::Stream;

@@ -1,18 +1,12 @@
-<<<<<<< HEAD
-//! The table of running requests. A step of the scheduler advances all of them: each row of logits
-//! goes to the strategy that owns its sequence, and the chunks that result wait here until the
-//! request is polled.
-=======
 //! The table of running requests. A step of the scheduler advances all of them: each prediction
 //! goes to the strategy that owns its sequence, and the chunks that result wait here until they
 //! are reported.
->>>>>>> e33092a (Let readers of a stream wait without the engine's lock)
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::sampling::Strategy;
-use crate::scheduler::{Scheduler, SequenceId};
+use crate::scheduler::{Prediction, Scheduler, SequenceId};
 use crate::{Chunk, Error};
 
 /// How long sampling may take for one request in one step. The token mask of a hard schema takes
@@ -146,7 +140,12 @@ impl RequestTable {
     }
 
     fn step(&mut self) {
-        let results = match self.scheduler.step() {
+        let sampler_of = |sequence| {
+            let owner = self.owners.get(&sequence)?;
+            let strategy = &self.requests[&owner.request].strategies[&owner.prompt];
+            strategy.sampler(sequence).cloned()
+        };
+        let results = match self.scheduler.step(sampler_of) {
             Ok(results) => results,
             Err(error) => {
                 for id in self.requests.keys().copied().collect::<Vec<_>>() {
@@ -156,13 +155,13 @@ impl RequestTable {
             }
         };
         let mut spent = HashMap::<RequestId, SamplingCost>::new();
-        for (sequence, logits) in results {
+        for (sequence, prediction) in results {
             // Its request may have failed on another sequence of this step.
             let Some(&owner) = self.owners.get(&sequence) else {
                 continue;
             };
             let start = Instant::now();
-            let outputs = self.advance(owner, sequence, &logits);
+            let outputs = self.advance(owner, sequence, &prediction);
             let cost = spent.entry(owner.request).or_default();
             cost.time += start.elapsed();
             cost.sequences += outputs.max(1) as u32;
@@ -176,8 +175,8 @@ impl RequestTable {
         }
     }
 
-    /// Hands the logits of `sequence` to its strategy. Returns the number of new chunks.
-    fn advance(&mut self, owner: Owner, sequence: SequenceId, logits: &[f32]) -> usize {
+    /// Hands the prediction for `sequence` to its strategy. Returns the number of new chunks.
+    fn advance(&mut self, owner: Owner, sequence: SequenceId, prediction: &Prediction) -> usize {
         let request = self
             .requests
             .get_mut(&owner.request)
@@ -188,7 +187,12 @@ impl RequestTable {
             .expect("a strategy lasts as long as its sequences");
         let before = strategy.sequences();
         let earlier = request.chunks.len();
-        let outcome = strategy.advance(sequence, logits, &mut self.scheduler, &mut request.chunks);
+        let outcome = strategy.advance(
+            sequence,
+            prediction,
+            &mut self.scheduler,
+            &mut request.chunks,
+        );
         for chunk in request.chunks.range_mut(earlier..) {
             chunk.output += owner.prompt * request.outputs_per_prompt;
         }

@@ -42,11 +42,13 @@ fn engine() -> (Engine, Steps) {
             }
             record.0.lock().unwrap().push(inputs["tokens"].len());
             let rows = inputs["wanted"].len();
-            Ok(Tensor::new(
-                &[rows, VOCAB_SIZE],
-                [1.0_f32, 0.0, -99.0, -99.0].repeat(rows),
-            )
-            .unwrap())
+            Ok(vec![
+                Tensor::new(
+                    &[rows, VOCAB_SIZE],
+                    [1.0_f32, 0.0, -99.0, -99.0].repeat(rows),
+                )
+                .unwrap(),
+            ])
         };
     let model_config = ModelConfig {
         architecture: "test".into(),
@@ -63,7 +65,8 @@ fn engine() -> (Engine, Steps) {
         prefix_caching: false,
     };
     (
-        Engine::new(Scheduler::new(model_config, Box::new(forward), &cache).unwrap()).unwrap(),
+        Engine::new(Scheduler::new(model_config, Box::new(forward), &cache, None).unwrap())
+            .unwrap(),
         steps,
     )
 }

@@ -8,7 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
-use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler, SchedulerError, SequenceId};
+use schwann_llm::{
+    DeviceConfig, KvCacheConfig, KvTensorSize, PageCopy, Prediction, Scheduler, SchedulerError,
+    SequenceId,
+};
 
 const VOCAB_SIZE: usize = 3;
 const CONTEXT: usize = 700;
@@ -17,8 +20,17 @@ fn digest(tokens: impl Iterator<Item = u32>) -> f32 {
     tokens.fold(1, |sum, token| (sum * 31 + token + 1) % 100_003) as f32
 }
 
-/// Its cache holds each token as a byte. The counter has the tokens that it has computed.
 fn scheduler(
+    tokens: usize,
+    prefix_caching: bool,
+    decoder_start: Option<u32>,
+) -> (Scheduler, Arc<AtomicUsize>) {
+    scheduler_on(None, tokens, prefix_caching, decoder_start)
+}
+
+/// Its cache holds each token as a byte. The counter has the tokens that it has computed.
+fn scheduler_on(
+    device: Option<DeviceConfig>,
     tokens: usize,
     prefix_caching: bool,
     decoder_start: Option<u32>,
@@ -27,7 +39,11 @@ fn scheduler(
     let computed = counter.clone();
     let forward = move |inputs: Vec<(&'static str, Tensor)>,
                         cache: &mut [&mut [u8]],
-                        _: &[PageCopy]| {
+                        copies: &[PageCopy]| {
+        for copy in copies.iter().filter(|_| device.is_some()) {
+            let from = copy.from * PAGE_SIZE;
+            cache[0].copy_within(from..from + PAGE_SIZE, copy.to * PAGE_SIZE);
+        }
         let inputs: HashMap<_, Vec<usize>> = inputs
             .into_iter()
             .map(|(name, values)| {
@@ -67,7 +83,9 @@ fn scheduler(
                 0.0,
             ]
         });
-        Ok(Tensor::new(&[inputs["wanted"].len(), VOCAB_SIZE], rows.collect()).unwrap())
+        Ok(vec![
+            Tensor::new(&[inputs["wanted"].len(), VOCAB_SIZE], rows.collect()).unwrap(),
+        ])
     };
     let model_config = ModelConfig {
         architecture: "test".into(),
@@ -85,7 +103,7 @@ fn scheduler(
         prefix_caching,
     };
     (
-        Scheduler::new(model_config, Box::new(forward), &cache).unwrap(),
+        Scheduler::new(model_config, Box::new(forward), &cache, device).unwrap(),
         counter,
     )
 }
@@ -104,11 +122,15 @@ struct Client {
 
 #[test]
 fn sequences_that_arrive_fork_idle_and_leave_see_only_their_own_tokens() {
-    for seed in 0..60 {
+    for seed in 0..100 {
         let mut rng = Rng::with_seed(seed);
         let capacity = rng.choice([48, 96, 400, 4000]).unwrap();
         let start = (seed % 3 == 0).then_some(2);
-        let (mut scheduler, _) = scheduler(capacity, seed % 4 != 0, start);
+        let device = (seed >= 60).then_some(DeviceConfig {
+            prefill_tokens: 512,
+            has_sampling_head: false,
+        });
+        let (mut scheduler, _) = scheduler_on(device, capacity, seed % 4 != 0, start);
         let mut clients = BTreeMap::<SequenceId, Client>::new();
         let mut answers = 0;
         for _ in 0..150 {
@@ -142,7 +164,10 @@ fn sequences_that_arrive_fork_idle_and_leave_see_only_their_own_tokens() {
                     scheduler.push(id, client.tokens[client.tokens.len() - 1]);
                 }
             }
-            for (id, logits) in scheduler.step().unwrap() {
+            for (id, prediction) in scheduler.step(|_| None).unwrap() {
+                let Prediction::Logits(logits) = prediction else {
+                    panic!("there is no sampler")
+                };
                 let client = clients.get_mut(&id).unwrap();
                 let expected =
                     [&client.tokens, &client.source].map(|tokens| digest(tokens.iter().copied()));
@@ -159,7 +184,7 @@ fn sequences_that_arrive_fork_idle_and_leave_see_only_their_own_tokens() {
 
 fn finish(scheduler: &mut Scheduler, prompt: &[u32]) {
     let id = add(scheduler, prompt).unwrap();
-    while scheduler.step().unwrap().is_empty() {}
+    while scheduler.step(|_| None).unwrap().is_empty() {}
     scheduler.remove(id);
 }
 
@@ -181,7 +206,7 @@ fn a_long_prompt_does_not_hold_up_the_others_and_can_be_cancelled() {
     for _ in 0..2 {
         assert_eq!(
             scheduler
-                .step()
+                .step(|_| None)
                 .unwrap()
                 .iter()
                 .map(|(id, _)| *id)
@@ -192,7 +217,7 @@ fn a_long_prompt_does_not_hold_up_the_others_and_can_be_cancelled() {
     }
     scheduler.remove(long);
     let before = computed.load(Relaxed);
-    scheduler.step().unwrap();
+    scheduler.step(|_| None).unwrap();
     assert_eq!(computed.load(Relaxed), before + 1);
 }
 
@@ -247,7 +272,7 @@ impl Load {
 
     fn run(&mut self, steps: usize) {
         for _ in 0..steps {
-            for (id, _) in self.scheduler.step().unwrap() {
+            for (id, _) in self.scheduler.step(|_| None).unwrap() {
                 *self.tokens.entry(id).or_default() += 1;
                 if self.scheduler.remaining_tokens(id) > 0 {
                     self.scheduler.push(id, 1);
@@ -359,7 +384,7 @@ fn requests_that_come_together_prefill_their_common_prefix_once() {
     }
     let mut finished = 0;
     while finished < 8 {
-        finished += scheduler.step().unwrap().len();
+        finished += scheduler.step(|_| None).unwrap().len();
     }
     assert!(computed.load(Relaxed) < 640 + 8 * 140, "{computed:?}");
 }
@@ -369,8 +394,8 @@ fn a_request_can_be_held_to_fewer_decodes() {
     let (mut scheduler, _) = scheduler(4000, true, None);
     let ids = scheduler.add_request(&[&[0][..]; 9]).unwrap();
     scheduler.set_max_decodes(ids[0], 2);
-    for (id, _) in scheduler.step().unwrap() {
+    for (id, _) in scheduler.step(|_| None).unwrap() {
         scheduler.push(id, 0);
     }
-    assert_eq!(scheduler.step().unwrap().len(), 2);
+    assert_eq!(scheduler.step(|_| None).unwrap().len(), 2);
 }

@@ -1,6 +1,7 @@
 //! Generating text.
 
 mod decoding;
+pub(crate) mod device;
 pub(crate) mod model;
 mod stream;
 

@@ -13,6 +13,7 @@ use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
 use schwann_runtime::counters::MemoryCategory;
 use schwann_runtime::{ExecutionContext, Mirror, RunControl};
 
+use super::device::device_config;
 use crate::error::Cause;
 use crate::language::{MODEL_CONFIG, default_precision};
 use crate::tensor_parallel::Paging;
@@ -33,7 +34,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         .get(MODEL_CONFIG)
         .and_then(|config| serde_json::from_value::<ModelConfig>(config.clone()).ok());
     let (config, whole) = config
-        .zip(state_sizes(&model.definition.graph))
+        .zip(state_sizes(&model.as_run().graph))
         .ok_or_else(not_language)?;
     let tokens = match options.cache_tokens {
         Some(0) => {
@@ -63,17 +64,22 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         prefix_caching: options.prefix_cache.unwrap_or(true),
     };
 
+    let page_count = tokens.div_ceil(PAGE_SIZE);
     let runner = model.clone();
     let used = Mutex::new(model.context.meter.charge(MemoryCategory::KvCache));
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
                         cache: &mut [&mut [u8]],
                         copied: &[PageCopy]| {
-        // Pages come into use in order, and cost memory from then on.
+        // Pages come into use in order, and cost memory from then on. Only padding lies beyond.
         let slots = inputs
             .iter()
             .filter(|(name, _)| [DECODER.slots, ENCODER.slots].contains(name))
-            .flat_map(|(_, slots)| slots.ints());
-        let pages = slots.max().map_or(0, |last| last as usize / PAGE_SIZE + 1);
+            .flat_map(|(_, slots)| slots.to_vec::<i64>().unwrap_or_default());
+        let pages = slots.map(|slot| slot as usize / PAGE_SIZE + 1);
+        let pages = pages
+            .filter(|&pages| pages <= page_count)
+            .max()
+            .unwrap_or(0);
         used.lock()
             .unwrap_or_else(PoisonError::into_inner)
             .raise_to(pages * bytes_per_page);
@@ -84,13 +90,15 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .collect();
         let start = Instant::now();
         let paging = Paging {
-            pages: tokens.div_ceil(PAGE_SIZE),
+            pages: page_count,
             copied: copied.to_vec(),
         };
         let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
-        for (mirror, size) in mirrors.iter_mut().filter(|_| !copied.is_empty()) {
+        let tensors = mirrors.iter_mut().zip(&*cache);
+        for ((mirror, size), bytes) in tensors.filter(|_| !copied.is_empty()) {
+            let pages = bytes.len() / page_bytes(&[*size]).max(1);
             mirror
-                .copy_within(&size.copy_offsets(paging.pages, copied), size.page_bytes)
+                .copy_within(&size.copy_offsets(pages, copied), size.page_bytes)
                 .map_err(|error| error.to_string())?;
         }
         let (mut state, mut mirrors): (Vec<_>, Vec<_>) = cache
@@ -105,15 +113,14 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         };
         let outputs = runner.compute_paged(inputs, control, paging);
         runner.count(start, &outputs);
+        let outputs = outputs.map_err(|error| error.to_string())?;
         Ok(outputs
-            .map_err(|error| error.to_string())?
-            .get("logits")
-            .ok_or("the model gives no logits")?
-            .0
-            .clone())
+            .tensors()
+            .map(|(_, tensor)| tensor.0.clone())
+            .collect())
     };
     Ok(Language {
-        scheduler: Scheduler::new(config, Box::new(forward), &cache)
+        scheduler: Scheduler::new(config, Box::new(forward), &cache, device_config(&model))
             .map_err(|error| Cause::of_kind(ErrorKind::System, error))?,
         model,
     })

@@ -202,7 +202,7 @@ impl Model {
     }
 
     pub(crate) fn value_of(&self, output: &Port, datum: Datum) -> Value {
-        Value::from_datum(datum, self.definition.graph.ty(output.value))
+        Value::from_datum(datum, self.as_run().graph.ty(output.value))
     }
 
     /// One run of the plan, whose inputs and outputs may be on the device.
@@ -212,7 +212,7 @@ impl Model {
         control: RunControl,
         paging: Paging,
     ) -> Result<Vec<Placed>, Error> {
-        let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
+        let (inputs, sizes) = Signature(self.as_run()).bind(&self.inputs, inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
         let RunControl {
             state,

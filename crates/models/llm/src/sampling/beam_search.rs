@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use schwann_checkpoint::EarlyStopping;
 
-use super::{Penalties, Scores, Strategy};
+use super::{Penalties, Sampler, Scores, Strategy};
 use crate::output::OutputProcessor;
-use crate::scheduler::{Scheduler, SequenceId};
+use crate::scheduler::{Prediction, Scheduler, SequenceId};
 use crate::{Chunk, Error, Finish, SamplingParams};
 
 pub struct BeamSearch {
@@ -174,13 +174,20 @@ impl Strategy for BeamSearch {
         self.beams.iter().map(|beam| beam.sequence).collect()
     }
 
+    fn sampler(&self, _sequence: SequenceId) -> Option<&Sampler> {
+        None
+    }
+
     fn advance(
         &mut self,
         sequence: SequenceId,
-        logits: &[f32],
+        prediction: &Prediction,
         scheduler: &mut Scheduler,
         chunks: &mut VecDeque<Chunk>,
     ) -> Result<(), Error> {
+        let Prediction::Logits(logits) = prediction else {
+            unreachable!("beam search has no sampler")
+        };
         let index = self.beams.iter().position(|beam| beam.sequence == sequence);
         let index = index.expect("only its own sequences are advanced");
         self.beams[index].extensions = Some(self.extensions(&self.beams[index], logits)?);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::{Penalties, Sampler, Strategy, logprob};
 use crate::output::OutputProcessor;
-use crate::scheduler::{Scheduler, SequenceId};
+use crate::scheduler::{Prediction, Scheduler, SequenceId};
 use crate::structured_output::Constraint;
 use crate::{Chunk, Error, Finish, SamplingParams};
 
@@ -62,10 +62,20 @@ impl Strategy for ParallelSampling {
         self.running.keys().copied().chain(self.prompt).collect()
     }
 
+    fn sampler(&self, sequence: SequenceId) -> Option<&Sampler> {
+        let output = match &self.unstarted[..] {
+            [only] => only,
+            _ => self.running.get(&sequence)?,
+        };
+        let needs_logits =
+            output.logprobs.is_some() || output.penalties.is_some() || output.constraint.is_some();
+        (!needs_logits).then_some(&output.sampler)
+    }
+
     fn advance(
         &mut self,
         sequence: SequenceId,
-        logits: &[f32],
+        prediction: &Prediction,
         scheduler: &mut Scheduler,
         chunks: &mut VecDeque<Chunk>,
     ) -> Result<(), Error> {
@@ -80,7 +90,7 @@ impl Strategy for ParallelSampling {
                 .running
                 .get_mut(&sequence)
                 .expect("only its own sequences are advanced");
-            let chunk = output.sample(logits, scheduler.remaining_tokens(sequence) > 0)?;
+            let chunk = output.advance(prediction, scheduler.remaining_tokens(sequence) > 0)?;
             if chunk.finish.is_some() {
                 self.running.remove(&sequence);
                 scheduler.remove(sequence);
@@ -94,8 +104,7 @@ impl Strategy for ParallelSampling {
 }
 
 impl Output {
-    /// Samples the next token, and returns it as a chunk. Without `has_room` the output ends here.
-    fn sample(&mut self, logits: &[f32], has_room: bool) -> Result<Chunk, Error> {
+    fn sample(&mut self, logits: &[f32]) -> Result<u32, Error> {
         let mut adjusted = Cow::Borrowed(logits);
         if let Some(penalties) = &self.penalties {
             penalties.apply(adjusted.to_mut());
@@ -103,7 +112,18 @@ impl Output {
         if let Some(constraint) = &mut self.constraint {
             constraint.apply(adjusted.to_mut())?;
         }
-        let token = self.sampler.sample(&adjusted)?;
+        self.sampler.sample(&adjusted)
+    }
+
+    /// Takes the next token, and returns it as a chunk. Without `has_room` the output ends here.
+    fn advance(&mut self, prediction: &Prediction, has_room: bool) -> Result<Chunk, Error> {
+        let token = match prediction {
+            Prediction::Logits(logits) => self.sample(logits)?,
+            Prediction::Sampled(sampled) => {
+                self.sampler = sampled.sampler.clone();
+                sampled.token
+            }
+        };
 
         self.tokens_left -= 1;
         if let Some(penalties) = &mut self.penalties {
@@ -125,7 +145,7 @@ impl Output {
             output: self.index,
             ..Chunk::default()
         };
-        if let Some(top) = self.logprobs {
+        if let (Some(top), Prediction::Logits(logits)) = (self.logprobs, prediction) {
             chunk.logprobs.push(logprob(logits, token, top)?);
         }
         self.output_processor.push(token, finish, &mut chunk)?;

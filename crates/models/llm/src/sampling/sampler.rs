@@ -1,10 +1,13 @@
 //! Picks one token from a row of logits: the likeliest, or a random one.
 
+use std::f32::consts::LN_2;
 use std::hash::{BuildHasher, RandomState};
 
 use fastrand::Rng;
 
 use super::Scores;
+use super::head::{Draws, Method};
+use super::scores::NEGLIGIBLE;
 use crate::{Error, Logprob, SamplingParams};
 
 /// Applies temperature, top-k, top-p and min-p in that order, as transformers does. Tokens with
@@ -20,7 +23,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(params: &SamplingParams) -> Self {
+    pub(crate) fn new(params: &SamplingParams) -> Self {
         // The hasher's keys come from the system. A forked child inherits them, so the process id
         // is mixed in.
         let fresh = || RandomState::new().hash_one(std::process::id());
@@ -34,14 +37,14 @@ impl Sampler {
     }
 
     /// A sampler with the same parameters and an independent random stream.
-    pub fn split(&mut self) -> Self {
+    pub(crate) fn split(&mut self) -> Self {
         Self {
             random: self.random.fork(),
             ..*self
         }
     }
 
-    pub fn sample(&mut self, logits: &[f32]) -> Result<u32, Error> {
+    pub(crate) fn sample(&mut self, logits: &[f32]) -> Result<u32, Error> {
         let scores = Scores::new(logits)?;
         let Some(temperature) = self.temperature else {
             return Ok(scores.argmax());
@@ -53,23 +56,55 @@ impl Sampler {
             top_k_floor.max(scores.max() + temperature * min_p.ln())
         });
         let mut weights = scores.weigh(temperature, floor);
-        let Some(top_p) = self.top_p else {
-            return Ok(weights.token_at(self.random.f64()));
-        };
+        if self.top_p.is_none() {
+            return Ok(weights.token_at(self.quantile()));
+        }
         let total = if floor == top_k_floor {
             weights.total
         } else {
             scores.weigh(temperature, top_k_floor).total
         };
-        // Rejection sampling, which needs no sort. A token is in the nucleus if the likelier tokens
-        // hold less than `top_p`. Otherwise the whole nucleus is among those likelier tokens.
+        // Rejection sampling, which needs no sort. If a token is not in the nucleus, the whole
+        // nucleus is among the likelier tokens.
         loop {
-            let token = weights.token_at(self.random.f64());
+            let token = weights.token_at(self.quantile());
             weights = scores.weigh(temperature, logits[token as usize].next_up());
-            if weights.total < f64::from(top_p) * total {
+            if self.is_in_nucleus(weights.total, total) {
                 return Ok(token);
             }
         }
+    }
+
+    /// Takes the random number for one draw.
+    pub(super) fn quantile(&mut self) -> f64 {
+        self.random.f64()
+    }
+
+    /// Whether top-p keeps a token, given the weight of the `likelier` tokens and of all.
+    pub(super) fn is_in_nucleus(&self, likelier: f64, total: f64) -> bool {
+        self.top_p
+            .is_none_or(|top_p| likelier < f64::from(top_p) * total)
+    }
+
+    /// How the sampling head can find the next token, if it can.
+    pub(crate) fn method(&self) -> Option<Method> {
+        let Some(temperature) = self.temperature else {
+            return Some(Method::Greedy);
+        };
+        if self.top_k.is_some() {
+            return None;
+        }
+        let min_p_floor = self.min_p.map_or(f32::MIN, f32::ln);
+        let mut ahead = self.clone();
+        let draws = Draws {
+            inverse_temperature: temperature.recip().min(f32::MAX),
+            floor: temperature * min_p_floor.max(NEGLIGIBLE * LN_2),
+            quantiles: std::array::from_fn(|_| ahead.quantile() as f32),
+        };
+        Some(match self.top_p {
+            Some(_) => Method::Nucleus(draws),
+            None => Method::Draw(draws),
+        })
     }
 }
 

@@ -12,7 +12,7 @@ const BLOCK: usize = 128;
 const LANES: usize = 16;
 /// A million tokens this far below the maximum, in powers of two, would still vanish when added to
 /// it in `f32`.
-const NEGLIGIBLE: f32 = -44.0;
+pub const NEGLIGIBLE: f32 = -44.0;
 
 pub struct Scores<'a> {
     logits: &'a [f32],

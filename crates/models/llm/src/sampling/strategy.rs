@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::scheduler::{Scheduler, SequenceId};
+use super::Sampler;
+use crate::scheduler::{Prediction, Scheduler, SequenceId};
 use crate::{Chunk, Error};
 
 /// Turns the sequence of a prompt into outputs. It is done when it has no sequences left.
@@ -13,12 +14,16 @@ pub trait Strategy: Send {
     /// All its sequences in the scheduler. This holds after a failure too.
     fn sequences(&self) -> Vec<SequenceId>;
 
-    /// Takes the logits of one of its sequences, and adds any new output to `chunks`. It may
+    /// The sampler of `sequence`, if nothing else needs the logits of its next token. A device may
+    /// then choose that token.
+    fn sampler(&self, sequence: SequenceId) -> Option<&Sampler>;
+
+    /// Takes the prediction for one of its sequences, and adds any new output to `chunks`. It may
     /// extend, fork and remove its sequences.
     fn advance(
         &mut self,
         sequence: SequenceId,
-        logits: &[f32],
+        prediction: &Prediction,
         scheduler: &mut Scheduler,
         chunks: &mut VecDeque<Chunk>,
     ) -> Result<(), Error>;

@@ -4,11 +4,14 @@
 //! resources evenly, however many sequences each has. A step is planned (`schedule`) by sharing out
 //! the prefill token budget (`prefill`) and then the decode slots (`decode`). Each sequence in the
 //! plan gets its pages of the KV cache, from other sequences if need be (`preemption`). The plan
-//! then becomes the input tensors of one run of the model (`inputs`).
+//! then becomes the input tensors of one run of the model (`inputs`, `forward`), whose sizes are
+//! rounded up on a device (`padding`).
 
 mod decode;
 mod error;
+mod forward;
 mod inputs;
+mod padding;
 mod preemption;
 mod prefill;
 mod request;
@@ -16,28 +19,28 @@ mod schedule;
 mod sequence;
 
 use std::collections::BTreeMap;
-use std::ops::Deref;
 
-use bytes::Bytes;
 pub use error::SchedulerError;
+pub use forward::{Logits, Prediction};
 use request::{Request, RequestKey};
 use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
 use sequence::Sequence;
 
 use crate::kv_cache::{KvCache, KvCacheConfig, PageAllocator, PageCopy, PrefixId};
+use crate::sampling::Sampler;
 
-/// The prefill token budget of a step: enough to amortize a pass over the weights, and few enough
-/// that the activations fit in L2.
+/// The prefill token budget of a step on a CPU: enough to amortize a pass over the weights, and few
+/// enough that the activations fit in L2.
 const PREFILL_TOKENS: usize = 256;
 /// The most sequences that a step decodes, and also the most that it prefills. Each has a row of
 /// logits, and more would be no faster.
 const MAX_SEQUENCES: usize = 128;
 
-/// Runs the step graph on its named inputs and the tensors of the KV cache, and returns the logits
-/// or an error message. The last argument lists the pages that were copied since the previous run,
-/// which other ranks and devices must copy in their caches too.
-pub type Forward = dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]], &[PageCopy]) -> Result<Tensor, String>
+/// Runs the step graph on its named inputs and the tensors of the KV cache, and returns its
+/// outputs, the logits first, or an error message. The last argument lists the pages that were
+/// copied since the previous run, which other ranks and devices must copy in their caches too.
+pub type Forward = dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]], &[PageCopy]) -> Result<Vec<Tensor>, String>
     + Send
     + Sync;
 
@@ -45,16 +48,13 @@ pub type Forward = dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]], &[PageC
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SequenceId(u64);
 
-/// The logits of a sequence's next token.
-#[derive(Clone)]
-pub struct Logits(Bytes);
-
-impl Deref for Logits {
-    type Target = [f32];
-
-    fn deref(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.0)
-    }
+/// How a model runs on a device.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceConfig {
+    /// The prefill token budget of a step.
+    pub prefill_tokens: usize,
+    /// Whether the graph has the [sampling head](crate::with_sampling_head).
+    pub has_sampling_head: bool,
 }
 
 /// One sequence's part of a step.
@@ -64,6 +64,8 @@ struct Scheduled {
     tokens: usize,
     /// How many of those, counted from the last, give logits.
     logit_rows: usize,
+    /// Lets the sampling head choose the next token from the only row of logits.
+    sampler: Option<Sampler>,
 }
 
 /// Owns a model, its KV cache and the sequences in that cache. A sequence's logits do not depend on
@@ -71,6 +73,7 @@ struct Scheduled {
 pub struct Scheduler {
     model_config: ModelConfig,
     forward: Box<Forward>,
+    device: Option<DeviceConfig>,
     kv_cache: KvCache,
     /// The copies made in `kv_cache` since the model last ran.
     page_copies: Vec<PageCopy>,
@@ -82,15 +85,21 @@ pub struct Scheduler {
     clock: u64,
 }
 
+/// The pages after those of the allocator. On a device there is one, for the dummy sequences.
+fn scratch_pages(device: Option<DeviceConfig>) -> usize {
+    usize::from(device.is_some())
+}
+
 impl Scheduler {
     /// A scheduler without sequences. Fails if the memory of the KV cache cannot be reserved.
     pub fn new(
         model_config: ModelConfig,
         forward: Box<Forward>,
         cache: &KvCacheConfig,
+        device: Option<DeviceConfig>,
     ) -> Result<Self, SchedulerError> {
         let page_count = cache.tokens.div_ceil(PAGE_SIZE);
-        let kv_cache = KvCache::new(&cache.tensors, page_count)
+        let kv_cache = KvCache::new(&cache.tensors, page_count + scratch_pages(device))
             .ok_or(SchedulerError::OutOfMemory(cache.tokens))?;
         Ok(Self {
             kv_cache,
@@ -103,6 +112,7 @@ impl Scheduler {
             clock: 0,
             model_config,
             forward,
+            device,
         })
     }
 
@@ -179,27 +189,27 @@ impl Scheduler {
         }
     }
 
-    /// Plans a step and runs the model once. Returns the logits of each sequence whose tokens are
-    /// now all computed. Such a sequence is idle until it [gets its next token](Self::push).
-    pub fn step(&mut self) -> Result<Vec<(SequenceId, Logits)>, SchedulerError> {
+    /// Plans a step and runs the model once. Returns a prediction for each sequence whose tokens
+    /// are now all computed. Such a sequence is idle until it [gets its next token](Self::push).
+    ///
+    /// A device may sample the token of a sequence for which `sampler_of` gives a sampler.
+    pub fn step(
+        &mut self,
+        sampler_of: impl Fn(SequenceId) -> Option<Sampler>,
+    ) -> Result<Vec<(SequenceId, Prediction)>, SchedulerError> {
         let mut batch = Vec::new();
         for (id, tokens) in self.plan() {
-            let reaches_end = tokens == self.sequences[&id].uncomputed();
+            let sequence = &self.sequences[&id];
+            let reaches_end = tokens == sequence.uncomputed();
+            let may_sample = reaches_end && self.has_sampling_head() && !sequence.needs_logits;
             batch.push(Scheduled {
                 id,
                 tokens,
                 logit_rows: usize::from(reaches_end),
+                sampler: may_sample.then(|| sampler_of(id)).flatten(),
             });
         }
-        let Logits(mut rows) = self.run_model(&batch)?;
-        let row_bytes = self.model_config.vocab_size * size_of::<f32>();
-        let mut results = Vec::new();
-        for scheduled in batch {
-            if scheduled.logit_rows > 0 {
-                results.push((scheduled.id, Logits(rows.split_to(row_bytes))));
-            }
-        }
-        Ok(results)
+        self.run_model(batch)
     }
 
     /// The logits after each of `tokens`, row by row, computed at once and outside any step.
@@ -223,13 +233,18 @@ impl Scheduler {
     /// Prefills all of a sequence that has its pages, and returns the logits after each token.
     fn prefill_with_logits(&mut self, id: SequenceId) -> Result<Vec<f32>, SchedulerError> {
         let mut logits = Vec::new();
-        while let tokens @ 1.. = self.sequences[&id].uncomputed().min(PREFILL_TOKENS) {
+        while let tokens @ 1.. = self.sequences[&id].uncomputed().min(self.prefill_tokens()) {
             let chunk = Scheduled {
                 id,
                 tokens,
                 logit_rows: tokens,
+                sampler: None,
             };
-            logits.extend_from_slice(&self.run_model(&[chunk])?);
+            for (_, prediction) in self.run_model(vec![chunk])? {
+                if let Prediction::Logits(row) = prediction {
+                    logits.extend_from_slice(&row);
+                }
+            }
         }
         Ok(logits)
     }
@@ -298,31 +313,12 @@ impl Scheduler {
             .expect("a request lasts as long as its sequences")
     }
 
-    /// Runs the model on `batch`, whose sequences have their pages, and returns all its rows of
-    /// logits.
-    fn run_model(&mut self, batch: &[Scheduled]) -> Result<Logits, SchedulerError> {
-        if batch.is_empty() {
-            return Ok(Logits(Bytes::new()));
-        }
-        let inputs = self.inputs(batch);
-        let page_copies = std::mem::take(&mut self.page_copies);
-        let logits = (self.forward)(inputs, &mut self.kv_cache.tensors(), &page_copies)
-            .map_err(SchedulerError::Run)?;
+    fn prefill_tokens(&self) -> usize {
+        self.device
+            .map_or(PREFILL_TOKENS, |device| device.prefill_tokens)
+    }
 
-        let mismatch =
-            || SchedulerError::Run("the model's logits do not match its vocabulary".into());
-        let rows = batch.iter().map(|scheduled| scheduled.logit_rows).sum();
-        if logits.shape() != [rows, self.model_config.vocab_size] {
-            return Err(mismatch());
-        }
-        let logits = logits.aligned::<f32>().map_err(|_| mismatch())?;
-        for scheduled in batch {
-            let sequence = self
-                .sequences
-                .get_mut(&scheduled.id)
-                .expect("the sequence has not been removed");
-            sequence.advance(scheduled.tokens, &mut self.allocator);
-        }
-        Ok(Logits(logits.into_bytes()))
+    fn has_sampling_head(&self) -> bool {
+        self.device.is_some_and(|device| device.has_sampling_head)
     }
 }

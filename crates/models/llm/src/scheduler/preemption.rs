@@ -83,7 +83,10 @@ impl Scheduler {
                 to: self.allocator.allocate(),
             };
             sequence.page_table[index] = copy.to;
-            self.kv_cache.copy_page(copy);
+            // A device holds the only keys and values, so the host's memory stays untouched.
+            if self.device.is_none() {
+                self.kv_cache.copy_page(copy);
+            }
             self.page_copies.push(copy);
             self.allocator.release(copy.from);
         }

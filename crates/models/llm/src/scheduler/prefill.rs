@@ -39,13 +39,13 @@ impl Scheduler {
             }
         }
 
-        let mut budget = PREFILL_TOKENS / 2;
+        let mut budget = self.prefill_tokens() / 2;
         queue.sort_by_key(|pending| pending.tokens);
         for pending in &queue {
             self.schedule_prefill(pending, &mut budget, &mut admitted, plan);
         }
 
-        budget += PREFILL_TOKENS / 2;
+        budget += self.prefill_tokens() / 2;
         queue.sort_by_key(|pending| self.requests[&pending.request].last_prefill);
         for pending in &queue {
             let before = budget;

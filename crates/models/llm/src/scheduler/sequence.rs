@@ -21,6 +21,8 @@ pub(super) struct Sequence {
     pub encoder_page_table: Vec<usize>,
     /// Whether it has given the logits of its last token, and waits for the next token.
     pub is_idle: bool,
+    /// Whether a device has failed to sample its next token, so that the host needs the logits.
+    pub needs_logits: bool,
 }
 
 impl Sequence {
