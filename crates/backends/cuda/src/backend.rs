@@ -6,7 +6,7 @@ use schwann_ir::ops;
 use schwann_ir::{DType, Graph, Node, Op, Type};
 use schwann_plan::{Format, Segment, View};
 
-use crate::kernels::suits_cudnn;
+use crate::kernels::{gradient_suits_tensor_cores, suits_cudnn};
 use crate::passes;
 
 /// The back end. Its plans suit every card that it can open.
@@ -52,12 +52,13 @@ impl Backend for Cuda {
         zero_padding(graph, node).is_some()
     }
 
-    fn expands(&self, op: &Op, _operands: &[Type], _precision: &Precision) -> bool {
+    fn expands(&self, op: &Op, operands: &[Type], precision: &Precision) -> bool {
         matches!(op, Op::AttentionBackward(_))
+            && !(half_dtype(precision).is_some() && gradient_suits_tensor_cores(operands))
     }
 
     fn supports(&self, graph: &Graph, node: &Node) -> bool {
-        FEATURES.supports(graph, node)
+        matches!(node.op, Op::AttentionBackward(_)) || FEATURES.supports(graph, node)
     }
 
     fn accepts_epilogue(&self, candidate: &EpilogueCandidate) -> bool {

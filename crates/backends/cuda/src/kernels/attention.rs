@@ -314,7 +314,7 @@ impl Generator<'_> {
         let bytes = |own: &Tiling| {
             own.rows() * row_bytes + Tiling::STAGES * own.tile * problem.pair_bytes()
         };
-        while bytes(&tiling) > self.card.shared_bytes as usize && tiling.tile > RUN {
+        while bytes(&tiling) > self.card.shared_memory_per_block as usize && tiling.tile > RUN {
             tiling.tile /= 2;
         }
         problem.define_addresses(&mut draft);
@@ -379,7 +379,7 @@ impl Generator<'_> {
             let file = include_str!("cu/attention_decode_float.cu");
             (file, problem.group * partial_bytes, 0)
         };
-        while warps > 1 && warps * warp_bytes + query_bytes > self.card.shared_bytes as usize {
+        while warps > 1 && warps * warp_bytes + query_bytes > self.card.shared_memory_per_block as usize {
             warps /= 2;
         }
 

@@ -15,7 +15,7 @@ pub(crate) struct ConvCall {
     pub filters: View,
     pub bias: Option<View>,
     pub residual: Option<View>,
-    pub has_relu: bool,
+    pub activation: Activation,
 }
 
 /// Whether cuDNN takes a convolution whose input has this type.
@@ -58,7 +58,7 @@ impl Generator<'_> {
         let sums = if applies_epilogue {
             epilogue = LibraryEpilogue::of(contraction, operands, 1)?;
             let can_apply = epilogue.has_types_of_output(operands)
-                && epilogue.activation != Some(Activation::GeluTanh)
+                && epilogue.activation != Activation::GeluTanh
                 && epilogue.residual.is_none_or(|own| is_usable(&operands[own]))
                 && !self.is_state(output.buffer);
             can_apply.then_some(output)?
@@ -75,7 +75,7 @@ impl Generator<'_> {
             filters,
             bias: epilogue.bias.map(|operand| operands[operand].clone()),
             residual: epilogue.residual.map(|operand| operands[operand].clone()),
-            has_relu: epilogue.activation.is_some(),
+            activation: epilogue.activation,
         })];
         if !applies_epilogue {
             operations.push(self.finish(contraction, operands, sums));

@@ -14,7 +14,7 @@ pub(crate) struct LibraryEpilogue {
     pub bias: Option<usize>,
     /// The operand that has an element for each of the output's.
     pub residual: Option<usize>,
-    pub activation: Option<Activation>,
+    pub activation: Activation,
 }
 
 impl LibraryEpilogue {
@@ -25,7 +25,7 @@ impl LibraryEpilogue {
         for (index, Instruction { op, sources }) in contraction.epilogue.iter().enumerate() {
             let own = sources.iter().position(|(source, _)| *source == so_far)?;
             let other = sources.get(own ^ 1).map(|(source, _)| source);
-            if epilogue.activation.is_some() {
+            if epilogue.activation != Activation::None {
                 return None;
             }
             let function = match op {
@@ -49,14 +49,14 @@ impl LibraryEpilogue {
                 (_, Some(BinaryFn::Max), Some(Source::Constant(floor)))
                     if floor.floats() == [0.0] && contraction.format != Format::F32 =>
                 {
-                    epilogue.activation = Some(Activation::Relu);
+                    epilogue.activation = Activation::Relu;
                 }
                 // The two forms differ by less than 5e-4, which rounding to `bfloat16` exceeds.
                 (Op::Gelu(gelu), ..)
                     if operands[0].dtype == DType::BF16
                         || gelu.tanh && contraction.format != Format::F32 =>
                 {
-                    epilogue.activation = Some(Activation::GeluTanh);
+                    epilogue.activation = Activation::GeluTanh;
                 }
                 _ => return None,
             }

@@ -69,7 +69,13 @@ impl HandWritten {
 
 /// The text of each kernel that has been printed, since the layers of a model repeat theirs.
 #[derive(Default)]
-pub(crate) struct Texts(Mutex<HashMap<TextKey, Arc<str>>>);
+pub(crate) struct Texts(Mutex<HashMap<TextKey, Arc<Text>>>);
+
+/// The definition of a kernel's struct.
+struct Text {
+    code: String,
+    may_fail: bool,
+}
 
 #[derive(PartialEq, Eq, Hash)]
 struct TextKey {
@@ -95,7 +101,7 @@ impl Texts {
         }
         body += "u32 block = blockIdx.x;\n";
         for (index, kernel) in kernels.iter().enumerate() {
-            _ = writeln!(text, "namespace part{index} {{\n{}}}", self.text(kernel));
+            _ = writeln!(text, "namespace part{index} {{\n{}}}", self.text(kernel).code);
             _ = writeln!(fields, "part{index}::Kernel kernel{index};");
             let work = format!("parts.kernel{index}.work(block, threadIdx.x);");
             if index + 1 == kernels.len() {
@@ -127,7 +133,12 @@ impl Texts {
         }
     }
 
-    fn text(&self, kernel: &Kernel) -> Arc<str> {
+    /// Whether `kernel` checks its data, and may record a fault.
+    pub fn may_fail(&self, kernel: &Kernel) -> bool {
+        self.text(kernel).may_fail
+    }
+
+    fn text(&self, kernel: &Kernel) -> Arc<Text> {
         let key = TextKey {
             code: kernel.shader.own_code().into(),
             buffers: kernel.shader.buffers.len(),
@@ -141,8 +152,7 @@ impl Texts {
 }
 
 impl Kernel {
-    /// The definition of the kernel's struct.
-    fn text(&self) -> String {
+    fn text(&self) -> Text {
         let shader = &self.shader;
         // naga needs the native functions declared, and their bodies are not printed.
         let mut wgsl = shader.source() + "fn fail(kind: u32, index: vec2u, size: u32) {}\n";
@@ -187,13 +197,15 @@ impl Kernel {
         }
         let is_native = |name: &str| NATIVE.contains(&name) || accessors.iter().any(|own| own == name);
         let printed = print(&wgsl, &roots, is_native);
-        format!(
+        let code = format!(
             "{}struct Kernel {{\nu32* fault;\nu8* buffers[{}];\n\
              Array<Array<u32, 4>, {}> uniforms;\n{}{members}}};\n",
             printed.globals,
             shader.buffers.len(),
             shader.uniform_vectors(),
             printed.members
-        )
+        );
+        let may_fail = roots.contains("fail") || printed.members.contains("fail(");
+        Text { code, may_fail }
     }
 }

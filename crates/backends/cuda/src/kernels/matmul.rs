@@ -17,7 +17,7 @@ pub(crate) struct GemmCall {
     pub right: View,
     pub bias: Option<View>,
     pub residual: Option<View>,
-    pub activation: Option<Activation>,
+    pub activation: Activation,
 }
 
 /// How the axes of a matmul's operand make a batch of matrices.

@@ -1,6 +1,7 @@
 //! The ways to compute each step: generic kernels that are printed from WGSL, hand-written ones,
 //! and calls of cuBLASLt and cuDNN.
 
+mod attention;
 mod conv;
 mod epilogue;
 mod kernel;
@@ -8,12 +9,13 @@ mod matmul;
 mod matvec;
 mod printer;
 
+pub(crate) use attention::{gradient_suits_tensor_cores, suits_tensor_cores};
 pub(crate) use conv::{ConvCall, suits_cudnn};
 pub(crate) use epilogue::LibraryEpilogue;
 pub(crate) use kernel::{HandWritten, Kernel, Texts};
 pub(crate) use matmul::{GemmCall, MatrixAxes, suits_cublas};
 use schwann_gpu::shaders::{Shader, SizeLimit, Target, shaders};
-use schwann_ir::{DType, Dim, Type};
+use schwann_ir::{DType, Dim, Sizes, Type};
 use schwann_plan::{Compute, Format, Segment, Step, Storage, View};
 
 use crate::nvidia::Card;
@@ -44,6 +46,13 @@ pub(crate) struct Variant {
     pub limit: Option<SizeLimit>,
     pub operations: Vec<Operation>,
     pub multiply_adds: Dim,
+}
+
+impl Variant {
+    /// The arithmetic in its matmuls.
+    pub fn flops(&self, sizes: &Sizes) -> u64 {
+        2 * self.multiply_adds.eval(sizes).unwrap_or(0) as u64
+    }
 }
 
 /// One launch or call.
@@ -86,6 +95,8 @@ impl<'a> Generator<'a> {
         match &*step.compute {
             Compute::MatMul(matmul) => self.matmul(matmul, &step.operands),
             Compute::Conv(conv) => self.conv(conv, &step.operands),
+            Compute::Attention(attention) => self.attention(attention, &step.operands),
+            Compute::AttentionBackward(attention) => vec![self.attention_backward(attention, &step.operands)],
             compute => self.generic(compute, &step.operands),
         }
     }

@@ -49,9 +49,10 @@ pub struct Matrix {
 }
 
 /// The function that a product applies last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Activation {
     /// The identity.
+    #[default]
     None,
     /// `max(x, 0)`.
     Relu,

@@ -8,7 +8,9 @@ mod simplify;
 
 use schwann_compiler::frozen_buffers;
 use schwann_ir::DType;
-use schwann_plan::{Compute, Segment, Step, Storage};
+use schwann_plan::{Compute, Segment, Step, Storage, View};
+
+use crate::kernels::suits_tensor_cores;
 
 /// Rewrites `segment`. Activations may be stored as `half`, if that is given.
 pub(crate) fn run(segment: &mut Segment, half: Option<DType>, may_not_run: bool) {
@@ -25,26 +27,16 @@ pub(crate) fn run(segment: &mut Segment, half: Option<DType>, may_not_run: bool)
 /// The operands of `step` that an attention kernel on tensor cores reads as `half`, if there is one
 /// for it. A KV cache is too large to convert, so it must have that type already.
 fn attention_operands(segment: &Segment, step: &Step, half: DType) -> Option<std::ops::Range<usize>> {
-    let operands = match *step.compute {
-        Compute::Attention(_) => 1..4,
+    let types: Vec<_> = step.inputs().iter().map(View::ty).collect();
+    let operands = match &*step.compute {
+        Compute::Attention(attention) if suits_tensor_cores(attention, &types) => 1..4,
         Compute::AttentionBackward(_) => 1..5,
         _ => return None,
     };
-    let views = &step.operands[operands.clone()];
-    let can_convert = views.iter().all(|view| {
+    let can_convert = step.operands[operands.clone()].iter().all(|view| {
         view.dtype == half || !matches!(segment.buffers[view.buffer].storage, Storage::State(_))
     });
-    let types: Vec<_> = views.iter().map(|view| view.ty()).collect();
-    (can_convert && suits_tensor_cores(&types)).then_some(operands)
-}
-
-/// Whether attention on these queries, keys and values has a kernel on tensor cores.
-pub(crate) fn suits_tensor_cores(operands: &[schwann_ir::Type]) -> bool {
-    const MOST: usize = 256;
-    let head_dim = |ty: &schwann_ir::Type| ty.shape[ty.rank() - 1].as_size();
-    let first = head_dim(&operands[0]);
-    first.is_some_and(|len| (1..=MOST).contains(&len) && len.is_multiple_of(16))
-        && operands.iter().all(|ty| head_dim(ty) == first)
+    can_convert.then_some(operands)
 }
 
 /// The type that `step` converts its one input to, if that is all it does.
