@@ -8,7 +8,7 @@
 // The options of `schwann_load`, `schwann_load_bytes` and `schwann_llm_load`:
 //
 //   device = DEVICE
-//       Where the model runs: cpu, gpu, or gpu:N as `schwann ls` numbers them. Default: cpu.
+//       Where the model runs: cpu, gpu, cuda, or gpu:N or cuda:N as `schwann ls` numbers them. Default: cpu.
 //   threads = N
 //       The most threads for one run, or for each of its stages or ranks. Default: the cores that this process may use.
 //   cores = LIST

@@ -301,7 +301,7 @@ def test_the_train_command_writes_what_the_cpu_does():
 
 def test_a_device_that_cannot_be_had_is_a_clear_error(adapter, perceptron, monkeypatch):
     for options, words in [
-        ({"device": "cuda"}, "choose one of cpu, gpu, gpu:N"),
+        ({"device": "tpu"}, "choose one of cpu, gpu, gpu:N, cuda, cuda:N"),
         ({"device": "gpu:99"}, "there is no `gpu:99`"),
         ({"device": GPU, "replicas": 2}, "divide the cores of CPUs"),
     ]:

@@ -35,7 +35,7 @@ def test_front_ends_use_the_library_only_through_its_facade(crate, allowed):
 
 @pytest.mark.parametrize("crate", ["plan", "compiler", "runtime", "artifact", "llm", "train"])
 def test_a_change_to_a_back_end_rebuilds_none_of_the_core(crate):
-    assert closure(crate) & {"cpu", "gpu", "wgpu"} == set()
+    assert closure(crate) & {"cpu", "gpu", "wgpu", "cuda"} == set()
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,8 @@ def test_a_change_to_a_back_end_rebuilds_none_of_the_core(crate):
         ("llm", "architectures"),
         ("data", "architectures"),
         ("wgpu", "cpu"),
+        ("cuda", "cpu"),
+        ("cuda", "wgpu"),
         ("compiler", "comm"),
     ],
 )

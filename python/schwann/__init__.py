@@ -14,6 +14,7 @@ from types import ModuleType
 from schwann._bench import bench
 from schwann._generation import Chunk, Completion, Decoding, Logprob
 from schwann._native import LLM, Error, Model, Profiler, Stream, Timeout, TruncationWarning, __version__, compile, load
+from schwann._nvidia import register_libraries
 from schwann._operators import build_operators
 
 __all__ = [
@@ -35,6 +36,8 @@ __all__ = [
     "compile",
     "load",
 ]
+
+register_libraries()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 //! Runs models on PyTorch's CUDA tensors, in place and on PyTorch's current stream.
 
+use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::intern;
@@ -12,6 +13,12 @@ use schwann::{DType, OperatorError};
 
 use crate::error::{from_facade, without_gil};
 use crate::{dlpack, values};
+
+/// Adds a folder in which to look for NVIDIA's libraries. This loads nothing.
+#[pyfunction]
+pub fn add_library_folder(folder: PathBuf) {
+    schwann::cuda::add_library_folder(folder);
+}
 
 /// Whether `object` is a tensor of PyTorch on a CUDA device.
 pub fn is_cuda(object: &Bound<PyAny>) -> bool {

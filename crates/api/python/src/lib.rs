@@ -71,9 +71,9 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
 
 /// Opens an artifact that `Model.save` or `schwann compile` wrote.
 ///
-/// `device` is `"cpu"`, `"gpu"` or `"gpu:N"`. `threads` is the most threads for one run; by
-/// default, its cores. `cores` keeps the model to some of the process's, which count from 0. They
-/// can be divided among `replicas`, and each of those into the `stages` of a pipeline.
+/// `device` is `"cpu"`, `"gpu"`, `"gpu:N"`, `"cuda"` or `"cuda:N"`. `threads` is the most threads
+/// for one run; by default, its cores. `cores` keeps the model to some of the process's, which count
+/// from 0. They can be divided among `replicas`, and each of those into the `stages` of a pipeline.
 ///
 /// `dynamic_batch` lets a model that was exported for a fixed batch take any number of rows. A run
 /// raises `Timeout` after `timeout` seconds, and with `check_nan` an `Error` that names the step
@@ -125,6 +125,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(frameworks::aten_obstacles, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::run_on_openmp, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::run_on_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda::add_library_folder, module)?)?;
     module.add_function(wrap_pyfunction!(training::job, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

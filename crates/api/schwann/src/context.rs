@@ -128,7 +128,7 @@ fn best_isa() -> Result<Isa, Cause> {
 
 impl PlacementOptions {
     fn open_device(&self) -> Result<Option<Arc<dyn Device>>, Cause> {
-        let DeviceChoice::Gpu(index) = self.device else {
+        let DeviceChoice::Gpu(choice) = self.device else {
             return Ok(None);
         };
         if [self.replicas, self.stages, self.tp_degree]
@@ -138,7 +138,7 @@ impl PlacementOptions {
         {
             return Err(Cause::NotOnGpu);
         }
-        crate::gpu::open(index).map(Some)
+        crate::gpu::open(choice).map(Some)
     }
 
     /// Divides the cores among the replicas and stages. Also gives the threads of each stage.

@@ -16,6 +16,13 @@ use crate::signature::Given;
 use crate::tensor_parallel::Paging;
 use crate::{DType, Error, ErrorKind, Model, OperatorError, Value};
 
+/// Adds a folder in which to look for NVRTC, cuBLASLt and cuDNN where the system's loader does not
+/// find them. This loads nothing.
+#[cfg(feature = "gpu")]
+pub fn add_library_folder(folder: impl Into<std::path::PathBuf>) {
+    schwann_cuda::nvidia::add_library_folder(folder.into());
+}
+
 /// A dense tensor in row-major order, in the memory of a GPU. Cloning shares the elements.
 #[derive(Clone)]
 pub struct CudaTensor {

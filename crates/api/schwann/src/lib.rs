@@ -22,7 +22,7 @@
 //!
 //! | Feature | What it adds | Also turns on |
 //! |---|---|---|
-//! | `gpu` | The [device](Options::device) `gpu`, and [`system::gpus`] | |
+//! | `gpu` | The [devices](Options::device) `gpu` and `cuda`, and [`system::gpus`] | |
 //! | `hub` | Downloading a model by its [hub id](hub) | |
 //! | `s3` | A compile [`cache`] in an S3 bucket | |
 //! | `frameworks` | StableHLO files, and [`capture`] for PyTorch, JAX and TensorFlow | |

@@ -87,20 +87,33 @@ impl Choice for Pooling {
 pub(crate) enum DeviceChoice {
     #[default]
     Cpu,
-    /// The GPU with this number, or else the best one.
-    Gpu(Option<usize>),
+    Gpu(GpuChoice),
+}
+
+/// A GPU, and the back end that drives it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum GpuChoice {
+    /// CUDA's first card if that can be used, or else wgpu's best adapter.
+    Best,
+    /// wgpu's adapter with this number.
+    Wgpu(usize),
+    /// CUDA's card with this number.
+    Cuda(usize),
 }
 
 impl DeviceChoice {
     pub(crate) fn parse(setting: &'static str, name: &str) -> Result<Self, UnknownChoice> {
-        match (name, name.strip_prefix("gpu:").map(str::parse)) {
+        let numbered = name.split_once(':');
+        match (name, numbered.map(|(api, index)| (api, index.parse()))) {
             ("cpu", _) => Ok(Self::Cpu),
-            ("gpu", _) => Ok(Self::Gpu(None)),
-            (_, Some(Ok(index))) => Ok(Self::Gpu(Some(index))),
+            ("gpu", _) => Ok(Self::Gpu(GpuChoice::Best)),
+            ("cuda", _) => Ok(Self::Gpu(GpuChoice::Cuda(0))),
+            (_, Some(("gpu", Ok(index)))) => Ok(Self::Gpu(GpuChoice::Wgpu(index))),
+            (_, Some(("cuda", Ok(index)))) => Ok(Self::Gpu(GpuChoice::Cuda(index))),
             _ => Err(UnknownChoice {
                 setting,
                 name: name.into(),
-                choices: vec!["cpu", "gpu", "gpu:N"],
+                choices: vec!["cpu", "gpu", "gpu:N", "cuda", "cuda:N"],
             }),
         }
     }

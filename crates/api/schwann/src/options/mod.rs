@@ -12,7 +12,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub(crate) use choice::{Choice, DeviceChoice, UnknownChoice};
+pub(crate) use choice::{Choice, DeviceChoice, GpuChoice, UnknownChoice};
 use schwann_compiler::{Format, WeightFormat};
 use schwann_cpu::{Isa, Target};
 use schwann_data::task_config::Pooling;
@@ -52,9 +52,10 @@ pub struct Options {
 option_table! {
     impl Options;
 
-    /// Where the model runs: cpu, gpu, or gpu:N as `schwann ls` numbers them.
+    /// Where the model runs: cpu, gpu, cuda, or gpu:N or cuda:N as `schwann ls` numbers them.
     ///
-    /// `gpu` is the best one that is not emulated. What a GPU cannot run stays on the CPU.
+    /// `gpu` is `cuda` where an NVIDIA card has its driver and libraries, and otherwise the best
+    /// `gpu:N` that is not emulated. What a GPU cannot run stays on the CPU.
     #[option(device: Text, Placement, "DEVICE", default = "cpu")]
     pub fn device(mut self, device: impl Into<String>) -> Self {
         let device = self.parse("the device", device, DeviceChoice::parse);

@@ -10,6 +10,8 @@ use schwann_ir::{Datum, Graph, Sizes, Tensor};
 use schwann_runtime::{Executable, ExecutionContext, RunControl, StepTime, Store};
 use serde::Serialize;
 
+use crate::options::{DeviceChoice, GpuChoice};
+
 /// The two limits of the roofline model, for some cores together or for a GPU.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Roofline {
@@ -23,14 +25,12 @@ impl Roofline {
     /// Measures the device of a model, from the `device`, `isa` and `threads` of its
     /// [`Description`](crate::Description). The limits of a GPU that fails are infinite.
     pub fn of_device(device: &str, isa: &str, threads: usize) -> Self {
-        let Some(index) = device
-            .strip_prefix("gpu:")
-            .and_then(|rest| rest.split(' ').next()?.parse().ok())
-        else {
+        let name = device.split(' ').next().unwrap_or(device);
+        let Ok(DeviceChoice::Gpu(gpu)) = DeviceChoice::parse("the device", name) else {
             return Self::of_cpu(isa, threads);
         };
-        let flops = gpu_rate(index, "y = matmul(x, x)", |step| step.flops);
-        let bytes = gpu_rate(index, "y = neg(x)", |step| step.bytes);
+        let flops = gpu_rate(gpu, "y = matmul(x, x)", |step| step.flops);
+        let bytes = gpu_rate(gpu, "y = neg(x)", |step| step.bytes);
         Self {
             peak_gflops: flops.unwrap_or(f64::INFINITY) / 1e9,
             bandwidth_gb_per_second: bytes.unwrap_or(f64::INFINITY) / 1e9,
@@ -82,13 +82,13 @@ impl fmt::Display for Roofline {
 
 /// The `work` that a GPU does in a second of running the one `node`, on square matrices that grow
 /// until a run is long enough to time.
-fn gpu_rate(gpu: usize, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> {
+fn gpu_rate(gpu: GpuChoice, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> {
     /// A matrix of this side is larger than the last-level cache of most GPUs.
     const MAX_SIDE: usize = 8192;
     const MIN_TIME: Duration = Duration::from_millis(30);
     let machine = Isa::best_within(Target::Portable).machine(1);
     let context = ExecutionContext {
-        device: Some(crate::gpu::open(Some(gpu)).ok()?),
+        device: Some(crate::gpu::open(gpu).ok()?),
         ..machine.into()
     };
     let graph = Graph::parse(&format!("fn(x: float32[n, n]) {{ {node} return y = y }}")).ok()?;

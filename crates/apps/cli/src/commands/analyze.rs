@@ -41,8 +41,8 @@ pub struct Analyze {
     /// Also list the operators that have no gradient
     #[arg(long)]
     train: bool,
-    /// Also compile it for this device, and show what runs where: gpu, or gpu:N as `schwann ls`
-    /// numbers them
+    /// Also compile it for this device, and show what runs where: gpu, cuda, or gpu:N or cuda:N as
+    /// `schwann ls` numbers them
     #[arg(long)]
     device: Option<String>,
     /// Report as JSON
