@@ -26,7 +26,7 @@ pub fn open(index: usize) -> Result<Arc<dyn Device>, Error> {
     }
     let device = Arc::new(CudaDevice(Arc::new(Gpu {
         queue: SharedQueue::new(&context)?,
-        pool: Pool::new(&context),
+        pool: Pool::default(),
         texts: Texts::default(),
         blas: OnceLock::new(),
         dnn: OnceLock::new(),

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use schwann_runtime::{Allocation, Cancellation, ForeignMemory, RunError};
 
 use crate::device::Gpu;
-use crate::nvidia::{Context, DeviceMemory, Error};
+use crate::nvidia::{DeviceMemory, Error};
 use crate::queue::Queue;
 
 /// `len`, rounded up by at most an eighth, so that slowly growing requests do not each allocate.
@@ -19,37 +19,26 @@ pub(crate) fn with_headroom(len: usize) -> usize {
 
 /// Keeps freed memory for the next run, since the driver waits for the card when it frees any.
 /// All work is on one stream, so a block may be handed out while earlier work still uses it.
-pub(crate) struct Pool {
-    context: Arc<Context>,
-    /// The most recently freed is last. Taking that one makes addresses repeat, as graphs need.
-    blocks: Mutex<Vec<DeviceMemory>>,
-}
+///
+/// The most recently freed is last. Taking that one makes addresses repeat, as graphs need.
+#[derive(Default)]
+pub(crate) struct Pool(Mutex<Vec<DeviceMemory>>);
 
 impl Pool {
     const MOST_BLOCKS: usize = 256;
     const MOST_BYTES: usize = 256 << 20;
 
-    pub fn new(context: &Arc<Context>) -> Self {
-        Self {
-            context: context.clone(),
-            blocks: Mutex::default(),
-        }
-    }
-
-    /// A block of exactly `len` bytes.
-    pub fn allocate(&self, len: usize) -> Result<DeviceMemory, Error> {
+    /// The most recently freed block of `len` bytes.
+    fn take(&self, len: usize) -> Option<DeviceMemory> {
         // In a forked child, the lock may never be released.
-        if let Some(mut blocks) = self.blocks.try_lock()
-            && let Some(index) = blocks.iter().rposition(|block| block.len() == len)
-        {
-            return Ok(blocks.remove(index));
-        }
-        DeviceMemory::new(&self.context, len)
+        let mut blocks = self.0.try_lock()?;
+        let index = blocks.iter().rposition(|block| block.len() == len)?;
+        Some(blocks.remove(index))
     }
 
     /// Takes `block`, and returns those for which there is no room.
     fn keep(&self, block: DeviceMemory) -> Vec<DeviceMemory> {
-        let blocks = self.blocks.try_lock();
+        let blocks = self.0.try_lock();
         let Some(mut blocks) = blocks.filter(|_| block.len() <= Self::MOST_BYTES) else {
             return vec![block];
         };
@@ -62,6 +51,24 @@ impl Pool {
         });
         let excess = blocks.len() - kept.count();
         blocks.drain(..excess).collect()
+    }
+}
+
+impl Gpu {
+    /// A block of exactly `len` bytes.
+    pub fn allocate(&self, len: usize) -> Result<DeviceMemory, Error> {
+        if let Some(block) = self.pool.take(len) {
+            return Ok(block);
+        }
+        match DeviceMemory::new(&self.context, len) {
+            Err(Error::OutOfMemory) => {
+                let unused = std::mem::take(&mut *self.pool.0.lock());
+                self.queue.settle()?;
+                drop(unused);
+                DeviceMemory::new(&self.context, len)
+            }
+            outcome => outcome,
+        }
     }
 }
 
@@ -80,7 +87,7 @@ impl Memory {
         // Larger blocks are mostly weights, which would waste their headroom.
         const MOST_ROUNDED: usize = 1 << 20;
         let block_len = if len <= MOST_ROUNDED { with_headroom(len) } else { len };
-        let block = gpu.pool.allocate(block_len)?;
+        let block = gpu.allocate(block_len)?;
         Ok(Self {
             gpu: gpu.clone(),
             address: block.address(),

@@ -8,8 +8,9 @@ use std::{hint, thread};
 use parking_lot::Mutex;
 use schwann_runtime::{Cancellation, RunError};
 
+use crate::device::Gpu;
 use crate::kernels::COUNTERS;
-use crate::memory::{Pool, with_headroom};
+use crate::memory::with_headroom;
 use crate::nvidia::{Context, DeviceMemory, Error, Event, Stream};
 use crate::staging::{Mailbox, Staging};
 
@@ -105,13 +106,13 @@ impl Drop for SharedQueue {
 
 impl Queue {
     /// The address of the arena, after it has grown to at least `len` bytes.
-    pub fn arena(&mut self, len: usize, pool: &Pool) -> Result<u64, Error> {
+    pub fn arena(&mut self, len: usize, gpu: &Gpu) -> Result<u64, Error> {
         if let Some(arena) = self.arena.as_ref().filter(|arena| arena.len() >= len) {
             return Ok(arena.address());
         }
         self.stream.synchronize()?;
         self.arena = None;
-        let arena = pool.allocate(with_headroom(len)).or_else(|_| pool.allocate(len))?;
+        let arena = gpu.allocate(with_headroom(len)).or_else(|_| gpu.allocate(len))?;
         Ok(self.arena.insert(arena).address())
     }
 

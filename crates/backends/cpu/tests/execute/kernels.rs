@@ -67,13 +67,14 @@ fn matmul_in_several_row_and_k_blocks() {
 #[test]
 fn two_matmuls_that_meet_keep_their_own_epilogues() {
     let case = Case::new(0);
-    let x = case.input(DType::F32, &[case.symbol(5), 8_i64.into()]);
+    let rows = case.symbol(5);
     let layer = || {
+        let x = case.input(DType::F32, &[rows.clone(), 8_i64.into()]);
         x.matmul(case.weight(DType::F32, &[8_i64.into(), 16_i64.into()]))
             + case.weight(DType::F32, &[16_i64.into()])
     };
-    case.builder
-        .output("y", (layer() + layer()).max(x.scalar(0.0)));
+    let sum = layer() + layer();
+    case.builder.output("y", sum.max(sum.scalar(0.0)));
     assert_eq!(
         case.finish().check("shortcut"),
         ["matmul+add", "matmul+add+add+max"]

@@ -11,10 +11,16 @@ use crate::queue::Queue;
 /// PyTorch's allocator takes turns among a few addresses for the inputs and outputs of a loop.
 const MOST_GRAPHS: usize = 16;
 
-/// The addresses of a binding's latest runs, the most recent first, each with its graph if they have
-/// come twice.
+/// Another thread spoils a capture if it waits for the whole card meanwhile. Any other cause lasts.
+const MOST_FAILED_CAPTURES: usize = 4;
+
 #[derive(Default)]
-pub(super) struct Graphs(Vec<(Addresses, Option<Graph>)>);
+pub(super) struct Graphs {
+    /// The addresses of a binding's latest runs, the most recent first, each with its graph if they
+    /// have come twice.
+    latest: Vec<(Addresses, Option<Graph>)>,
+    failed_captures: usize,
+}
 
 /// A binding's work at the addresses of one run.
 pub(super) struct Work<'a> {
@@ -86,7 +92,7 @@ impl Binding {
         };
         // SAFETY: the caller vouches for the addresses.
         let enqueue = || unsafe { work.all(queue) };
-        let graphs = &mut self.graphs.0;
+        let graphs = &mut self.graphs.latest;
         let Some(index) = graphs.iter().position(|(known, _)| known == addresses) else {
             graphs.truncate(MOST_GRAPHS - 1);
             graphs.insert(0, (addresses.clone(), None));
@@ -94,9 +100,9 @@ impl Binding {
         };
         graphs[..=index].rotate_right(1);
         let graph = &mut graphs[0].1;
-        if graph.is_none() {
-            // Another thread spoils a capture if it waits for the whole card meanwhile.
+        if graph.is_none() && self.graphs.failed_captures < MOST_FAILED_CAPTURES {
             *graph = queue.stream.capture(enqueue).inspect_err(|error| eprintln!("TUNE capture: {error}")).ok();
+            self.graphs.failed_captures += usize::from(graph.is_none());
         }
         match graph {
             // SAFETY: the graph was captured with these addresses.

@@ -119,7 +119,7 @@ impl LoadedSegment {
             }
         }
         Ok(Addresses {
-            arena: queue.arena(binding.layout.len, &self.gpu.pool)?,
+            arena: queue.arena(binding.layout.len, &self.gpu)?,
             counters: queue.counters(),
             resident,
         })

@@ -86,6 +86,13 @@ fn vector_starts(view: &View, width: usize) -> View {
 }
 
 impl Writer {
+    /// Defines the type `Vector`, of `WIDTH` elements. An array of an alias would not do, since
+    /// naga takes that for another type than the array of what the alias stands for.
+    pub(super) fn vector_type(&mut self, dtype: DType, width: usize) {
+        self.constant("WIDTH", width);
+        self.add(format!("alias Vector = {};", vector(dtype, width)));
+    }
+
     /// Defines `name(i0, i1, ..)`, an element of `view`. Each index counts through as many axes as
     /// its entry of `axes` says.
     pub fn reader(&mut self, name: &str, view: &View, axes: &[usize]) {

@@ -84,8 +84,7 @@ impl<'a> Reduction<'a> {
             writer.fused_expression("term", prologue, operands, None, axes, Some(width));
         }
         let element = register(self.reduce.dtype);
-        writer.add(format!("alias Element = {element};"));
-        writer.constant("WIDTH", width);
+        writer.vector_type(self.reduce.dtype, width);
         define_lane_reduce(writer, "total", element, "combine(a, b)");
     }
 

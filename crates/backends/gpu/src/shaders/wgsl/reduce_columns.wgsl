@@ -3,7 +3,7 @@
 fn work_on_row(row: u32, thread: u32, writes: bool) {
     let column = row % columns();
     let split = row / columns();
-    var totals: array<Element, WIDTH>;
+    var totals: Vector;
     for (var e = 0u; e < WIDTH; e++) {
         totals[e] = identity();
     }
