@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use schwann_gpu::shaders::Shader;
 use schwann_runtime::RunError;
-use wgpu::BufferBindingType;
+use wgpu::{BufferBindingType, naga};
 
 use crate::device::Gpu;
 
@@ -40,7 +40,14 @@ impl Pipeline {
         if let Some(pipeline) = known.get(&source).and_then(Weak::upgrade) {
             return Ok(pipeline);
         }
-        let pipeline = Arc::new(gpu.guarded(|| Ok(Self::compile(&gpu.device, &source, parts)))?);
+        let compiled = gpu.guarded(|| Ok(Self::compile(&gpu.device, &source, parts)));
+        let pipeline = Arc::new(compiled.map_err(|error| match diagnose(&source) {
+            Some(problem) => gpu.error(format_args!(
+                "cannot compile the shader of `{}`, which is a bug of schwann: {problem}",
+                shader.name
+            )),
+            None => error,
+        })?);
         if known.len() == known.capacity() {
             known.retain(|_, pipeline| pipeline.strong_count() > 0);
         }
@@ -101,5 +108,31 @@ impl Pipeline {
             cache: None,
         });
         Self { compute, layout }
+    }
+}
+
+/// What is wrong with `source`, with the lines in question. wgpu's own error says neither.
+fn diagnose(source: &str) -> Option<String> {
+    use naga::valid::{Capabilities, ValidationFlags, Validator};
+    let module = match naga::front::wgsl::parse_str(source) {
+        Ok(module) => module,
+        Err(error) => return Some(error.emit_to_string(source)),
+    };
+    let mut validator = Validator::new(ValidationFlags::all(), Capabilities::all());
+    let error = validator.validate(&module).err()?;
+    Some(error.emit_to_string(source))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::diagnose;
+
+    #[test]
+    fn a_bad_shader_is_quoted() {
+        assert_eq!(diagnose("fn fine() {}"), None);
+        let unparsed = diagnose("fn bad() { missing(); }").unwrap();
+        assert!(unparsed.contains("fn bad() { missing(); }"), "{unparsed}");
+        let invalid = diagnose("var<uniform> unbound: u32;").unwrap();
+        assert!(invalid.contains("var<uniform> unbound"), "{invalid}");
     }
 }
