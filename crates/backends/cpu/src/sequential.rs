@@ -119,7 +119,11 @@ impl Kernel for Sequential {
         let (line, result, cycles) = match self {
             Self::Reduce(_) => (Axis::only(operands, 1, axis), dtype, 2),
             Self::Scan(_) => (Axis::of(operands, axis, |_| true), dtype, 4),
-            Self::ArgSort { .. } => (Axis::of(operands, axis, |_| true), DType::I64, 100),
+            Self::ArgSort { .. } => {
+                let mut line = Axis::only(operands, 1, axis);
+                line.strides[0] = operands[0].strides[axis];
+                (line, DType::I64, 100)
+            }
         };
         assert!(Self::supports(dtype) && operands[0].dtype == result);
         let lines = Space::of(operands, 0..axis);
@@ -129,6 +133,7 @@ impl Kernel for Sequential {
             dtype,
             lines,
             line,
+            results: operands[0].shape.get(axis).copied().unwrap_or(1),
             chunks,
         })
     }
@@ -139,6 +144,8 @@ struct SequentialJob {
     dtype: DType,
     lines: Space,
     line: Axis,
+    /// The results of each line.
+    results: usize,
     chunks: Split,
 }
 
@@ -189,13 +196,15 @@ impl SequentialJob {
                 }
                 Sequential::ArgSort { descending } => {
                     let mut sorted: Vec<(T, i64)> = elements.zip(0..).collect();
-                    sorted.sort_by(|(a, _), (b, _)| {
-                        if descending {
-                            compare(b, a)
-                        } else {
-                            compare(a, b)
-                        }
-                    });
+                    let order = |(a, i): &(T, i64), (b, j): &(T, i64)| {
+                        let (a, b) = if descending { (b, a) } else { (a, b) };
+                        compare(a, b).then(i.cmp(j))
+                    };
+                    if self.results < sorted.len() {
+                        sorted.select_nth_unstable_by(self.results, order);
+                        sorted.truncate(self.results);
+                    }
+                    sorted.sort_unstable_by(order);
                     for (index, (_, origin)) in sorted.into_iter().enumerate() {
                         place(0, index).cast::<i64>().write_unaligned(origin);
                     }

@@ -4,15 +4,29 @@
 //! single block, as on the CPU. The slots do not depend on the sizes, so bindings outlast a change
 //! of shape.
 
-use schwann_ir::Sizes;
+use schwann_ir::{Dim, Sizes, Type};
 use schwann_plan::{Segment, Storage};
 
-/// The slot of each input, output and temporary.
-pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
+/// A buffer in which the passes of one step leave results for each other.
+pub(crate) struct Scratch {
+    pub step: usize,
+    pub ty: Type,
+}
+
+/// The size of a buffer. The indices of `scratch` follow those of the segment's own buffers.
+pub(crate) fn bytes_of(segment: &Segment, scratch: &[Scratch], buffer: usize) -> Dim {
+    match buffer.checked_sub(segment.buffers.len()) {
+        Some(own) => scratch[own].ty.count() * scratch[own].ty.dtype.size().into(),
+        None => segment.buffers[buffer].bytes(),
+    }
+}
+
+/// The slot of each input, output and temporary of `segment`, and then of each of `scratch`.
+pub(crate) fn assign(segment: &Segment, scratch: &[Scratch]) -> Vec<Option<usize>> {
     /// The value assumed for a symbolic size. A wrong guess only costs memory.
     const TYPICAL: i64 = 61;
     let typical_len = |buffer: usize| {
-        let bytes = segment.buffers[buffer].bytes();
+        let bytes = bytes_of(segment, scratch, buffer);
         let mut sizes = Sizes::default();
         for symbol in bytes.symbols() {
             sizes.set(symbol, TYPICAL);
@@ -41,11 +55,14 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
             }
         });
     let mut lifetimes: Vec<_> = lifetimes.collect();
+    for (own, buffer) in scratch.iter().zip(segment.buffers.len()..) {
+        lifetimes.push((own.step, own.step, buffer));
+    }
     lifetimes.sort_unstable();
 
     // For each slot, its typical size and the last step that uses it.
     let mut slots = Vec::<(f64, usize)>::new();
-    let mut assigned = vec![None; segment.buffers.len()];
+    let mut assigned = vec![None; segment.buffers.len() + scratch.len()];
     for (first, last, buffer) in lifetimes {
         let len = typical_len(buffer);
         // Growing a slot beats adding one, and a small buffer must not take a slot that a large one

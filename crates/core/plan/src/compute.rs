@@ -50,7 +50,8 @@ pub enum Compute {
     Scatter(Option<Reduction>),
     /// Keeps a running total along the last axis.
     Scan(Reduction),
-    /// Gives the stable order of the elements along the last axis, with NaN as the largest.
+    /// Gives the stable order of the elements along the last axis, with NaN as the largest. In a
+    /// top-k the output's rows are shorter than the input's, and get the start of that order.
     ArgSort {
         /// Whether the largest comes first.
         descending: bool,

@@ -300,6 +300,63 @@ fn scans_and_sorting() {
 }
 
 #[test]
+fn scans_of_long_rows() {
+    for_each_case("scan_", 100, |case| {
+        let len = case.dim(case.pick(&[129, 1187, 4096, 8193, 12_288, 20_001]));
+        let shape = [case.dim(case.pick(&[1, 3])), len];
+        let x = whole_numbers(case, case.pick(&[DType::F32, DType::I32, DType::I64]), &shape);
+        if case.flip() {
+            x.cumsum(1)
+        } else {
+            x.transpose_matrix().cumsum(0)
+        }
+    });
+}
+
+/// Rows with many ties, and with the extremes of their type.
+fn keys<'g>(case: &'g Case, dtype: DType, shape: [usize; 2]) -> Expr<'g> {
+    let extremes = [f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 0.0, 1e-40, -1e12];
+    let spread = case.pick(&[3, 100_000]);
+    let draw = |_| {
+        let ordinary = f64::from(case.rng.borrow_mut().i32(-spread..spread));
+        let extreme = case.pick(&extremes);
+        let is_extreme = case.rng.borrow_mut().usize(..shape[1]) < 12;
+        if is_extreme { extreme } else { ordinary }
+    };
+    let values = Tensor::from_floats(dtype, &shape, (0..shape[0] * shape[1]).map(draw));
+    case.given(&shape.map(|size| case.dim(size)), values)
+}
+
+/// The first `count` indices of the order of each row, and all of them for `None`.
+pub fn top_k(case: &Case, dtype: DType, shape: [usize; 2], count: Option<usize>) -> Expr<'_> {
+    let descending = case.flip();
+    let order = case.builder.apply(ops::ArgSort { descending }, &[keys(case, dtype, shape)]);
+    match count {
+        Some(count) => order.slice(1, &Dim::ZERO, &case.dim(count.min(shape[1])), 1),
+        None => order,
+    }
+}
+
+#[test]
+fn sorting_and_top_k() {
+    for_each_case("argsort", 160, |case| {
+        let dtype = case.pick(&[DType::F32, DType::F32, DType::I32, DType::I64]);
+        let len = case.pick(&[8, 60, 769, 1792, 1793, 3584, 5000, 9001, 16_000]);
+        let count = case.pick(&[None, None, Some(0), Some(1), Some(50), Some(2000)]);
+        top_k(case, dtype, [case.pick(&[1, 3]), len], count)
+    });
+}
+
+#[test]
+fn sorting_a_vocabulary() {
+    for count in [None, Some(40)] {
+        for_each_case("argsort", 2, |case| {
+            top_k(case, DType::F32, [2, 151_936], count)
+        });
+    }
+}
+
+#[test]
 fn scatter() {
     for_each_case("scatter", 100, |case| {
         let dtype = case.pick(&[DType::F32, DType::I64]);

@@ -13,7 +13,10 @@ mod indexing;
 mod matmul;
 mod reduce;
 mod rows;
+mod scan;
 mod shader;
+mod sort;
+mod variant;
 mod writer;
 
 use access::vector_width;
@@ -23,6 +26,8 @@ pub use matmul::Gemm;
 use schwann_ir::Dim;
 use schwann_plan::{Compute, Expression, View, row_major};
 pub use shader::{Grid, Load, Shader, SizeLimit, Uniform, bits_type};
+pub use sort::can_sort;
+pub use variant::{Scratch, Variant, variants};
 use writer::wgsl;
 pub use writer::{Writer, raw};
 
@@ -47,8 +52,8 @@ pub struct TensorCores {
     pub largest_subgroup: usize,
 }
 
-/// The shaders that can do `compute` on `operands`. A run takes the first that suits its sizes; the
-/// last suits all.
+/// The shaders that can do `compute` on `operands` in one launch, which a sort cannot. A run takes
+/// the first that suits its sizes; the last suits all.
 pub fn shaders(target: Target, compute: &Compute, operands: &[View]) -> Vec<Shader> {
     let output = &operands[0];
     let mut writer = Writer::new(target, compute.name(), output);
@@ -87,15 +92,7 @@ pub fn shaders(target: Target, compute: &Compute, operands: &[View]) -> Vec<Shad
             writer.output(output, &[output.rank()]);
             for_each(writer, &Dim::product(&output.shape), wgsl!("random"))
         }
-        Compute::Scan(reduction) => {
-            let axes = [output.rank() - 1, 1];
-            writer.output(output, &axes);
-            writer.reader("x", &operands[1], &axes);
-            writer.size("len", &output.shape[axes[0]]);
-            writer.reduction(*reduction, output.dtype);
-            let rows = Dim::product(&output.shape[..axes[0]]);
-            for_each(writer, &rows, wgsl!("scan"))
-        }
+        &Compute::Scan(reduction) => scan::scan(target, reduction, output, &operands[1], None),
         other => unreachable!("no GPU back end plans a shader for `{}`", other.name()),
     };
     vec![shader]

@@ -76,6 +76,14 @@ impl Writer {
         self.add(format!("fn {name}() -> u32 {{ return {value}; }}"));
     }
 
+    /// As [`Writer::size`], but never compiled in, so that shaders which differ only in `dim` have
+    /// the same source.
+    pub(super) fn uniform_size(&mut self, name: &str, dim: &Dim) {
+        let value = Self::uniform_at(self.shader.uniforms.len());
+        self.shader.uniforms.push(Uniform::Size(dim.clone()));
+        self.add(format!("fn {name}() -> u32 {{ return {value}; }}"));
+    }
+
     /// Defines `name()`, which returns `value` as an `f32`.
     pub fn float(&mut self, name: &str, value: f64) {
         self.add(format!(
@@ -170,6 +178,10 @@ impl Writer {
         if place == self.shader.uniforms.len() {
             self.shader.uniforms.push(uniform);
         }
+        Self::uniform_at(place)
+    }
+
+    fn uniform_at(place: usize) -> String {
         format!(
             "uniforms[{}][{}]",
             (Uniform::COMMON + place) / 4,

@@ -7,21 +7,22 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use schwann_gpu::fault;
-use schwann_gpu::shaders::{Shader, Target, shaders};
-use schwann_ir::Sizes;
-use schwann_plan::{Segment, Storage};
+use schwann_gpu::shaders::{Shader, Target, Variant, variants};
+use schwann_ir::{Sizes, Type};
+use schwann_plan::{Segment, Storage, View};
 use schwann_runtime::{Access, Allocation, DeviceBuffer, DeviceSegment, RunError, RunHooks};
 use wgpu::BufferUsages;
 
 use crate::device::Gpu;
 use crate::memory::Memory;
 use crate::pipeline::Pipeline;
-use crate::slots;
+use crate::slots::{self, Scratch};
 
 pub(crate) struct LoadedSegment {
     gpu: Arc<Gpu>,
-    /// For each step, its shaders and its byte offset in `uniforms`.
-    steps: Vec<(Vec<Shader>, usize)>,
+    steps: Vec<LoadedStep>,
+    /// The buffers whose indices follow the segment's own.
+    scratch: Vec<Scratch>,
     /// For each buffer, its memory if it is a constant.
     constants: Vec<Option<Arc<Memory>>>,
     slot_of: Vec<Option<usize>>,
@@ -31,22 +32,31 @@ pub(crate) struct LoadedSegment {
     cache: Mutex<RunCache>,
 }
 
+struct LoadedStep {
+    variants: Vec<Variant>,
+    /// Where the uniforms of each pass are in `uniforms`, in bytes. The variants share these.
+    uniform_offsets: Vec<usize>,
+}
+
 /// What one run sets up and the next reuses.
 #[derive(Default)]
 struct RunCache {
     /// The sizes that the uniforms and `launches` were computed for.
     sizes: Option<Sizes>,
     launches: Vec<Launch>,
+    /// The bytes of each scratch buffer that `launches` use.
+    scratch_lens: Vec<usize>,
     slots: Vec<Option<Arc<Memory>>>,
-    /// For each shader of each step.
-    bound: Vec<Vec<BoundShader>>,
+    /// For each pass of each variant of each step.
+    bound: Vec<Vec<Vec<BoundShader>>>,
     readbacks: Vec<wgpu::Buffer>,
 }
 
-/// The dispatch of a step that has work at the current sizes.
+/// The dispatch of a pass that has work at the current sizes.
 struct Launch {
     step: usize,
-    shader: usize,
+    variant: usize,
+    pass: usize,
     workgroups: u32,
     flops: u64,
 }
@@ -70,33 +80,54 @@ impl LoadedSegment {
         segment: &Segment,
         constants: &[Option<Arc<dyn Allocation>>],
     ) -> Result<Self, RunError> {
-        let mut steps = Vec::new();
-        let mut cache = RunCache::default();
-        let mut end = 0;
         let target = Target {
             tensor_cores: gpu.tensor_cores,
             subgroup_size: None,
         };
-        let parts_of = |&buffer: &usize| {
-            Memory::parts_for(gpu, segment.buffers[buffer].bytes().as_size().unwrap_or(0))
-        };
-        for step in &segment.steps {
-            let shaders = shaders(target, &step.compute, &step.operands);
-            let writes_state = matches!(
-                segment.buffers[step.operands[0].buffer].storage,
-                Storage::State(_)
-            );
-            let bound = shaders.iter().map(|shader| {
-                let parts = shader.buffers.iter().map(parts_of).collect();
-                BoundShader::new(gpu, shader, parts, writes_state)
+        let alignment = gpu.limits.min_uniform_buffer_offset_alignment as usize;
+        let mut steps = Vec::new();
+        let mut scratch = Vec::new();
+        let mut end = 0;
+        for (index, step) in segment.steps.iter().enumerate() {
+            let mut add_scratch = |ty: &Type| {
+                let buffer = segment.buffers.len() + scratch.len();
+                scratch.push(Scratch {
+                    step: index,
+                    ty: ty.clone(),
+                });
+                View::dense(buffer, ty.dtype, &ty.shape)
+            };
+            let variants = variants(target, &step.compute, &step.operands, &mut add_scratch);
+            let mut uniform_offsets = Vec::new();
+            let passes = |pass| variants.iter().filter_map(move |own| own.passes.get(pass));
+            while let Some(len) = passes(uniform_offsets.len()).map(uniform_len).max() {
+                uniform_offsets.push(end);
+                end += len.next_multiple_of(alignment);
+            }
+            steps.push(LoadedStep {
+                variants,
+                uniform_offsets,
             });
+        }
+
+        let compile = |shader: &Shader| {
+            let mut parts = Vec::new();
+            for &buffer in &shader.buffers {
+                let bytes = slots::bytes_of(segment, &scratch, buffer).as_size();
+                parts.push(Memory::parts_for(gpu, bytes.unwrap_or(0)));
+            }
+            let written = segment.buffers.get(shader.buffers[0]);
+            let writes_state = written.is_some_and(|own| matches!(own.storage, Storage::State(_)));
+            BoundShader::new(gpu, shader, parts, writes_state)
+        };
+        let mut cache = RunCache::default();
+        for step in &steps {
+            let passes = |variant: &Variant| variant.passes.iter().map(compile).collect();
+            let bound = step.variants.iter().map(passes);
             cache.bound.push(bound.collect::<Result<_, _>>()?);
-            let len = shaders.iter().map(uniform_len).max().unwrap_or(0);
-            steps.push((shaders, end));
-            end += len.next_multiple_of(gpu.limits.min_uniform_buffer_offset_alignment as usize);
         }
         let constants = constants.iter().map(|memory| Memory::of(memory.as_ref()?));
-        let slot_of = slots::assign(segment);
+        let slot_of = slots::assign(segment, &scratch);
         cache.slots.resize(
             slot_of.iter().flatten().max().map_or(0, |last| last + 1),
             None,
@@ -104,6 +135,7 @@ impl LoadedSegment {
         Ok(Self {
             gpu: gpu.clone(),
             steps,
+            scratch,
             constants: constants.collect(),
             slot_of,
             uniforms: gpu.buffer(end, BufferUsages::UNIFORM | BufferUsages::COPY_DST),
@@ -115,40 +147,62 @@ impl LoadedSegment {
         })
     }
 
-    /// Chooses each step's shader, and writes its uniforms for `sizes`.
+    fn shader(&self, launch: &Launch) -> &Shader {
+        &self.steps[launch.step].variants[launch.variant].passes[launch.pass]
+    }
+
+    /// Chooses each step's variant, and writes the uniforms of its passes for `sizes`.
     fn launches(&self, segment: &Segment, sizes: &Sizes) -> Result<Vec<Launch>, RunError> {
         let mut launches = Vec::new();
         let mut uniforms = vec![0_u32; self.uniforms.size() as usize / size_of::<u32>()];
-        for (index, (step, (shaders, start))) in segment.steps.iter().zip(&self.steps).enumerate() {
-            if step.operands[0]
-                .shape
-                .iter()
-                .any(|size| size.eval(sizes) == Some(0))
-            {
+        for (index, (step, loaded)) in segment.steps.iter().zip(&self.steps).enumerate() {
+            let shape = &step.output().shape;
+            if shape.iter().any(|size| size.eval(sizes) == Some(0)) {
                 continue;
             }
-            let suits = |shader: &Shader| shader.limit.iter().all(|limit| limit.admits(sizes));
-            let chosen = shaders
-                .iter()
-                .position(suits)
-                .expect("the last shader suits all sizes");
-            let shader = &shaders[chosen];
-            let grid = shader.grid(index, sizes);
-            let grid = grid.ok_or_else(|| self.too_large(step))?;
-            uniforms[start / size_of::<u32>()..][..grid.uniforms.len()]
-                .copy_from_slice(&grid.uniforms);
-            let flops = 2 * shader.multiply_adds.eval(sizes).unwrap_or(0) as u64;
-            launches.push(Launch {
-                step: index,
-                shader: chosen,
-                workgroups: grid.workgroups,
-                flops,
-            });
+            let suits = |own: &Variant| own.limit.iter().all(|limit| limit.admits(sizes));
+            let variant = loaded.variants.iter().position(suits);
+            let variant = variant.expect("the last variant suits all sizes");
+            for (pass, shader) in loaded.variants[variant].passes.iter().enumerate() {
+                let grid = shader.grid(index, sizes);
+                let grid = grid.ok_or_else(|| self.too_large(step))?;
+                if grid.workgroups == 0 {
+                    continue;
+                }
+                let start = loaded.uniform_offsets[pass] / size_of::<u32>();
+                uniforms[start..][..grid.uniforms.len()].copy_from_slice(&grid.uniforms);
+                launches.push(Launch {
+                    step: index,
+                    variant,
+                    pass,
+                    workgroups: grid.workgroups,
+                    flops: 2 * shader.multiply_adds.eval(sizes).unwrap_or(0) as u64,
+                });
+            }
         }
         self.gpu
             .queue
             .write_buffer(&self.uniforms, 0, bytemuck::cast_slice(&uniforms));
         Ok(launches)
+    }
+
+    /// The bytes of each scratch buffer, or 0 if none of the `launches` writes it.
+    fn scratch_lens(
+        &self,
+        segment: &Segment,
+        sizes: &Sizes,
+        launches: &[Launch],
+    ) -> Result<Vec<usize>, RunError> {
+        let mut lens = vec![0; self.scratch.len()];
+        for launch in launches {
+            let written = self.shader(launch).buffers[0];
+            if let Some(own) = written.checked_sub(segment.buffers.len()) {
+                let bytes = slots::bytes_of(segment, &self.scratch, written).eval(sizes);
+                let bytes = bytes.filter(|bytes| u32::try_from(bytes / 4).is_ok());
+                lens[own] = bytes.ok_or_else(|| self.too_large(&self.scratch[own].ty))? as usize;
+            }
+        }
+        Ok(lens)
     }
 
     fn too_large(&self, what: impl std::fmt::Display) -> RunError {
@@ -175,6 +229,10 @@ impl LoadedSegment {
                 needed[slot] = needed[slot].max(Some(*len));
             }
         }
+        let scratch_slots = self.slot_of[buffers.len()..].iter().flatten();
+        for (&slot, &len) in scratch_slots.clone().zip(&cache.scratch_lens) {
+            needed[slot] = needed[slot].max(Some(len));
+        }
         for (slot, len) in needed
             .into_iter()
             .enumerate()
@@ -182,7 +240,7 @@ impl LoadedSegment {
         {
             if let Some(old) = cache.slots[slot].take_if(|memory| memory.len < len) {
                 // A bind group would keep the old memory alive.
-                for bound in cache.bound.iter_mut().flatten() {
+                for bound in cache.bound.iter_mut().flatten().flatten() {
                     _ = bound.group.take_if(|(ids, _)| ids.contains(&old.id));
                 }
             }
@@ -206,7 +264,12 @@ impl LoadedSegment {
             }
             Ok((memory, *len))
         };
-        buffers.iter().enumerate().map(place).collect()
+        let scratch = scratch_slots.zip(&cache.scratch_lens).map(|(&slot, &len)| {
+            let memory = cache.slots[slot].clone();
+            Ok((memory.expect("its slot was filled above"), len))
+        });
+        let own = buffers.iter().enumerate().map(place);
+        own.chain(scratch).collect()
     }
 
     /// Renews the bindings whose memory has changed.
@@ -218,9 +281,8 @@ impl LoadedSegment {
         placed: &[Placed],
     ) -> Result<(), RunError> {
         for launch in launches {
-            let (shaders, start) = &self.steps[launch.step];
-            let bound = &mut bound[launch.step][launch.shader];
-            let shader = &shaders[launch.shader];
+            let bound = &mut bound[launch.step][launch.variant][launch.pass];
+            let shader = self.shader(launch);
             let operands = shader.buffers.iter().map(|&buffer| &placed[buffer]);
             let parts = operands
                 .clone()
@@ -239,7 +301,7 @@ impl LoadedSegment {
             let size = wgpu::BufferSize::new(uniform_len(shader) as u64);
             let uniforms = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
                 buffer: &self.uniforms,
-                offset: *start as u64,
+                offset: self.steps[launch.step].uniform_offsets[launch.pass] as u64,
                 size,
             });
             let storage = operands
@@ -304,6 +366,7 @@ impl DeviceSegment for LoadedSegment {
             hooks.cancellation.check()?;
             if cache.sizes.as_ref() != Some(sizes) {
                 cache.launches = self.launches(segment, sizes)?;
+                cache.scratch_lens = self.scratch_lens(segment, sizes, &cache.launches)?;
                 cache.sizes = Some(sizes.clone());
             }
             let placed = self.place(cache, segment, buffers)?;
@@ -316,7 +379,7 @@ impl DeviceSegment for LoadedSegment {
             cache.sizes = None;
             cache.readbacks.clear();
             cache.slots.fill(None);
-            for bound in cache.bound.iter_mut().flatten() {
+            for bound in cache.bound.iter_mut().flatten().flatten() {
                 bound.group = None;
             }
         }

@@ -7,7 +7,7 @@ use schwann_gpu::fault;
 use schwann_plan::Segment;
 use schwann_runtime::{Access, Allocation, DeviceBuffer, Dispatch, RunError, RunHooks};
 
-use super::{LoadedSegment, Placed, RunCache};
+use super::{Launch, LoadedSegment, Placed, RunCache};
 use crate::memory::Memory;
 use crate::timing::PassTimer;
 
@@ -74,31 +74,45 @@ impl LoadedSegment {
         })?;
         cache.readbacks = readbacks;
         if let Some(dispatches) = hooks.times {
-            for (launch, time) in cache.launches.iter().zip(times) {
-                let (shaders, _) = &self.steps[launch.step];
-                dispatches.push(Dispatch {
-                    step: launch.step,
-                    kernel: shaders[launch.shader].name.clone(),
-                    flops: launch.flops,
-                    time,
-                });
-            }
+            dispatches.extend(self.dispatches(&cache.launches, times));
         }
         Ok(outcome?)
     }
 
-    /// Submits one launch at a time, and calls `after` with the step of each.
+    /// The time of each step, from the `times` of its `launches`.
+    fn dispatches(&self, launches: &[Launch], times: Vec<Range<Instant>>) -> Vec<Dispatch> {
+        let mut dispatches: Vec<Dispatch> = Vec::new();
+        for (launch, time) in launches.iter().zip(times) {
+            match dispatches.last_mut() {
+                Some(last) if last.step == launch.step => {
+                    last.flops += launch.flops;
+                    last.time.end = time.end;
+                }
+                _ => dispatches.push(Dispatch {
+                    step: launch.step,
+                    kernel: self.steps[launch.step].variants[launch.variant].name.clone(),
+                    flops: launch.flops,
+                    time,
+                }),
+            }
+        }
+        dispatches
+    }
+
+    /// Submits one step at a time, and calls `after` with the index of each.
     fn run_stepwise(
         &self,
         encoder: &mut wgpu::CommandEncoder,
         cache: &RunCache,
         mut after: impl FnMut(usize) -> Result<(), RunError>,
     ) -> Result<(), RunError> {
-        for (index, launch) in cache.launches.iter().enumerate() {
-            self.encode_pass(encoder, cache, index..index + 1, None);
+        let mut done = 0;
+        for of_step in cache.launches.chunk_by(|a, b| a.step == b.step) {
+            self.encode_pass(encoder, cache, done..done + of_step.len(), None);
+            done += of_step.len();
             let commands = std::mem::replace(encoder, self.gpu.encoder()).finish();
             self.gpu.queue.submit([commands]);
-            after(launch.step)?;
+            after(of_step[0].step)?;
         }
         Ok(())
     }
@@ -117,7 +131,7 @@ impl LoadedSegment {
         });
         let max_per_axis = self.gpu.limits.max_compute_workgroups_per_dimension;
         for launch in &cache.launches[launches] {
-            let bound = &cache.bound[launch.step][launch.shader];
+            let bound = &cache.bound[launch.step][launch.variant][launch.pass];
             let grid_rows = launch.workgroups.div_ceil(max_per_axis).max(1);
             pass.set_pipeline(&bound.pipeline.compute);
             pass.set_bind_group(0, bound.group.as_ref().map(|(_, group)| group), &[]);

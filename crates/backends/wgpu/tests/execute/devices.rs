@@ -10,7 +10,7 @@ use schwann_wgpu::Restrictions;
 
 use crate::contexts;
 use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
-use crate::kernels::{convolution, epilogue};
+use crate::kernels::{convolution, epilogue, top_k};
 
 const BASIC: Restrictions = Restrictions {
     is_basic: true,
@@ -121,6 +121,15 @@ fn indices_need_no_arithmetic_on_int64() {
         Sample::parse("fn(x: int64[n]) { y = mul(x, x) return y = y }", vec![x]).check("int64"),
         ["reference mul"]
     );
+}
+
+#[test]
+fn sorting_needs_no_arithmetic_on_its_type() {
+    use DType::{BF16, Bool, F16, F64, I8, I16, I64, U8, U16, U32, U64};
+    contexts::restrict(BASIC);
+    for dtype in [F16, BF16, F64, I8, I16, I64, Bool, U8, U16, U32, U64] {
+        for_each_case("argsort", 1, |case| top_k(case, dtype, [2, 300], None));
+    }
 }
 
 #[test]

@@ -24,8 +24,7 @@ impl SegmentBuilder<'_> {
                 return self.along_axis(node, scan.axis, Compute::Scan(reduction));
             }
             &Op::ArgSort(ops::ArgSort { descending }) => {
-                let axis = self.result_type(node).rank() - 1;
-                return self.along_axis(node, axis, Compute::ArgSort { descending });
+                return self.argsort(node, Compute::ArgSort { descending });
             }
             Op::Dequantize(dequantize) => {
                 let order = row_major(self.result_type(node).rank());
@@ -100,6 +99,23 @@ impl SegmentBuilder<'_> {
         let axes = with_innermost(&row_major(x.rank()), axis);
         self.emit(compute, vec![output.select(&axes), x.select(&axes)]);
         output
+    }
+
+    /// A sort. If only the start of each row's order is read, it is a top-k, and gives only that.
+    fn argsort(&mut self, node: &Node, compute: Compute) -> View {
+        let axis = self.result_type(node).rank() - 1;
+        if let Some(reader) = self.uses.sole_reader(node.results[0])
+            && let Op::Slice(slice) = &reader.op
+            && slice.axis == axis
+            && slice.start.is(0)
+            && slice.step == 1
+            && self.is_frozen(reader.results[0]) == self.is_frozen(node.results[0])
+        {
+            let x = self.operand(node, 0);
+            let output = self.destination(reader.results[0], &x.order());
+            return self.emit(compute, vec![output, x]);
+        }
+        self.along_axis(node, axis, compute)
     }
 
     fn scatter(&mut self, node: &Node, scatter: &ops::Scatter) -> View {
