@@ -574,6 +574,35 @@ fn paged_attention() {
 }
 
 #[test]
+fn grouped_query_attention_over_long_pages() {
+    for_each_case("attention", 80, |case| {
+        let lengths = case.pick(&[&[1][..], &[0, 1, 1, 3], &[1, 19]]);
+        let (query_offsets, queries) = offsets(case, lengths);
+        let (key_offsets, _) = offsets(case, &[0, 20, 65, 300, 640]);
+        let pages: Vec<i64> = (0..60).map(|_| case.rng.borrow_mut().i64(0..7)).collect();
+        let table = case.given(
+            &[case.dim(3), case.dim(20)],
+            Tensor::new(&[3, 20], pages).unwrap(),
+        );
+        let group = case.pick(&[1, 2, 3, 7, 20]);
+        let cache = || {
+            let stored = case.input(DType::F32, &[2_usize, 1, 7, 32, 8].map(Dim::from));
+            stored.broadcast(&[2, group, 7, 32, 8_usize].map(Dim::from))
+        };
+        let q = case.floats(&[2_usize.into(), group.into(), queries, 8_usize.into()]);
+        let op = ops::Attention {
+            scale: 0.4,
+            causal: case.flip(),
+            masking: false,
+            empty_rows: case.pick(EmptyRows::ALL),
+            sequences: Sequences::Paged,
+        };
+        let operands = [q, cache(), cache(), query_offsets, key_offsets, table];
+        case.builder.apply(op, &operands)
+    });
+}
+
+#[test]
 fn attention_refuses_tables_that_point_outside() {
     let text = "fn(q: float32[2, 4], k: float32[2, 3, 4], a: int64[2], b: int64[2], t: int64[1, 2]) {
         y = attention(q, k, k, a, b, t, scale=1.0, causal=true, masking=false, empty_rows=zeros, sequences=paged)

@@ -21,6 +21,7 @@ mod writer;
 
 use access::vector_width;
 pub use access::{coalesce, has_aligned_rows, is_multiple};
+use attention::Flash;
 pub use attention::{define_attention, sequence_count};
 pub use matmul::Gemm;
 use schwann_ir::Dim;
@@ -67,7 +68,7 @@ pub fn shaders(target: Target, compute: &Compute, operands: &[View]) -> Vec<Shad
             let operands = crate::implicit_gemm(&conv.op, operands);
             return Gemm::new(target, conv.label(), &conv.contraction, 1, &operands).shaders();
         }
-        Compute::Attention(attention) => return attention::shaders(target, attention, operands),
+        Compute::Attention(attention) => Flash::new(target, attention, operands).wide(),
         Compute::Scatter(reduction) => return indexing::scatter(target, *reduction, operands),
         Compute::Gather => indexing::gather(writer, operands),
         Compute::Reduce(reduce) => reduce::reduce(writer, reduce, operands),

@@ -3,6 +3,7 @@
 use schwann_ir::{Dim, Type};
 use schwann_plan::{Compute, View};
 
+use super::attention::Flash;
 use super::{Shader, SizeLimit, Target, scan, shaders, sort};
 
 /// One way to compute a step.
@@ -27,13 +28,13 @@ impl From<Shader> for Variant {
 }
 
 impl Variant {
-    /// The variant with the name, the limit and the arithmetic of the last of its `passes`.
+    /// The variant with the name and the limit of the last of its `passes`.
     pub(super) fn of_passes(passes: Vec<Shader>) -> Self {
         let last = passes.last().expect("a variant has a pass");
         Self {
             name: last.name.clone(),
             limit: last.limit.clone(),
-            multiply_adds: last.multiply_adds.clone(),
+            multiply_adds: passes.iter().fold(Dim::ZERO, |sum, pass| &sum + &pass.multiply_adds),
             passes,
         }
     }
@@ -50,6 +51,7 @@ pub fn variants(
     match compute {
         &Compute::ArgSort { descending } => sort::variants(target, descending, operands, scratch),
         &Compute::Scan(reduction) => scan::variants(target, reduction, operands, scratch),
+        Compute::Attention(attention) => Flash::new(target, attention, operands).variants(scratch),
         _ => {
             let all = shaders(target, compute, operands);
             all.into_iter().map(Variant::from).collect()
