@@ -38,7 +38,7 @@
 //       Round the operands of the matmuls and convolutions with weights (matmult), or also of the others outside
 //       attention (all). Default: as stored, or none; matmult with a type, an error budget or a quantized language
 //       model.
-//   auto_cast_type = auto|bf16|fp16|int16|int8
+//   auto_cast_type = auto|bf16|fp16|tf32|fp8_e4m3|int16|int8
 //       The type that auto-cast rounds to; auto is int16 where that is faster, fp16 on tensor cores, or the fastest mix
 //       within an error budget. Default: auto.
 //   weights = f32|bf16|int8|int4

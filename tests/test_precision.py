@@ -14,7 +14,7 @@ from models import random, tensor
 
 EXPORTED = Path(__file__).with_name("exported")
 WIDTH = 128
-ERRORS = {"auto": 1e-3, "int16": 1e-3, "fp16": 2e-3, "bf16": 2e-2, "int8": 5e-2}
+ERRORS = {"auto": 1e-3, "int16": 1e-3, "fp16": 2e-3, "tf32": 2e-3, "bf16": 2e-2, "int8": 5e-2, "fp8_e4m3": 0.15}
 
 
 def distance(actual, expected):
@@ -68,6 +68,23 @@ def test_each_type_rounds_and_is_stored(wide, kind):
     assert distance(schwann.load("model.schwann").run(rows(0)), model.run(rows(0))) == 0
     exact = schwann.compile("model.schwann", auto_cast="none")
     assert distance(exact.run(rows(0)), schwann.compile(wide).run(rows(0))) == 0
+
+
+@pytest.mark.parametrize("weights", [[], ["b"]])
+def test_fp8_rounds_as_pytorch_does(weights):
+    torch = pytest.importorskip("torch")
+
+    def rounded(values, axis):
+        values = torch.from_numpy(values)
+        scales = values.abs().amax(axis, keepdim=True) / 448
+        return (values / scales).to(torch.float8_e4m3fn).double() * scales
+
+    # The fifth powers reach down into the subnormals.
+    inputs = {"a": random(40, 96) ** 5, "b": random(96, 32, seed=1) ** 5}
+    path, fed = models.single("MatMul", inputs, weights)
+    [product] = schwann.compile(path, auto_cast="all", auto_cast_type="fp8_e4m3").run(fed).values()
+    expected = (rounded(inputs["a"], 1) @ rounded(inputs["b"], 0)).numpy()
+    assert distance({"y": product}, {"y": expected}) < 1e-6
 
 
 def test_only_all_rounds_a_product_of_two_inputs():

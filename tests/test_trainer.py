@@ -429,10 +429,10 @@ def test_dropout_follows_the_seed_and_keeps_the_mean():
     assert float((weights == 1).float().mean()) == pytest.approx(0.25**2, abs=0.01)
 
 
-@pytest.mark.parametrize("kind", ["int16", "bf16", "fp16"])
+@pytest.mark.parametrize("kind", ["int16", "bf16", "fp16", "tf32", "fp8_e4m3"])
 def test_narrow_products_stay_near(kind):
     module, batch = seeded("neox")
-    _, losses = follow(module, sgd, [batch] * 5, 1e-2, auto_cast_type=kind)
+    _, losses = follow(module, sgd, [batch] * 5, 0.1 if kind == "fp8_e4m3" else 1e-2, auto_cast_type=kind)
     assert losses != follow(seeded("neox")[0], sgd, [batch] * 5)[1]
 
 

@@ -38,10 +38,10 @@ use schwann::hub::Purpose;
 /// `{"batch": (1, 64), "length": 128}`.
 ///
 /// `auto_cast` (`"none"`, `"matmult"` or `"all"`) lets matmuls round their operands to
-/// `auto_cast_type` (`"auto"`, `"bf16"`, `"fp16"`, `"int16"` or `"int8"`). `weights` (`"f32"`,
-/// `"bf16"`, `"int8"` or `"int4"`) is what the large weights are stored as. The error is measured
-/// on `samples`, which are a sequence of inputs or a path to `.npz` files, and sensitive layers
-/// stay wider until it is within `max_error`. `Model.precision` tells the result.
+/// `auto_cast_type` (`"auto"`, `"bf16"`, `"fp16"`, `"tf32"`, `"fp8_e4m3"`, `"int16"` or `"int8"`).
+/// `weights` (`"f32"`, `"bf16"`, `"int8"` or `"int4"`) is what the large weights are stored as. The
+/// error is measured on `samples`, which are a sequence of inputs or a path to `.npz` files, and
+/// sensitive layers stay wider until it is within `max_error`. `Model.precision` tells the result.
 ///
 /// `pooling`, `normalize`, `max_length` and `prefix` replace what the model's files say about texts
 /// and embeddings.

@@ -36,7 +36,7 @@ impl Backend for Cuda {
             // It is as fast as `float16`, and has the range of `float32`.
             Format::Auto => Format::Bf16,
             Format::Int16 | Format::Int8 => Format::F32,
-            Format::F32 | Format::Bf16 | Format::Fp16 => requested,
+            Format::F32 | Format::Bf16 | Format::Fp16 | Format::Tf32 | Format::Fp8E4M3 => requested,
         }
     }
 

@@ -47,10 +47,10 @@ impl Features {
 
     /// Whether a fused expression can hold values of this type.
     fn has_registers_for(self, dtype: DType) -> bool {
-        use DType::{BF16, Bool, F16, F32, I8, I16, I32, I64, U8, U16, U32};
+        use DType::{BF16, Bool, F8E4M3FN, F16, F32, I8, I16, I32, I64, U8, U16, U32};
         matches!(
             dtype,
-            F32 | F16 | BF16 | Bool | I8 | U8 | I16 | U16 | I32 | U32
+            F32 | F16 | BF16 | F8E4M3FN | Bool | I8 | U8 | I16 | U16 | I32 | U32
         ) || dtype == I64 && self.int64
     }
 

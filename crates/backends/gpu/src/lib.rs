@@ -24,7 +24,7 @@ pub fn matmul_format(requested: Format, has_tensor_cores: bool) -> Format {
     match requested {
         Format::Auto if has_tensor_cores => Format::Fp16,
         Format::Auto | Format::Int16 | Format::Int8 => Format::F32,
-        Format::F32 | Format::Bf16 | Format::Fp16 => requested,
+        Format::F32 | Format::Bf16 | Format::Fp16 | Format::Tf32 | Format::Fp8E4M3 => requested,
     }
 }
 

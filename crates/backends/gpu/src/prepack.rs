@@ -14,6 +14,7 @@ pub(crate) fn lay_out(builder: &mut SegmentBuilder, weight: &View, format: Forma
         let dtype = match format {
             Format::Fp16 => DType::F16,
             Format::Bf16 => DType::BF16,
+            Format::Fp8E4M3 => DType::F8E4M3FN,
             _ => return builder.densify(weight),
         };
         let rounded = builder.temporary(&weight.ty().with_dtype(dtype));

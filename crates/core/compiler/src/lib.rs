@@ -14,6 +14,7 @@ mod axes;
 mod backend;
 mod batch;
 mod device_assignment;
+mod fp8;
 mod fusion;
 mod hoist;
 mod in_place;
@@ -54,6 +55,9 @@ pub fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {
         && let Some(merged) = merge_matmuls::merge_matmuls(&graph, backend, precision)
     {
         graph = merged;
+    }
+    if let Some(quantized) = fp8::quantize_operands(&graph, backend, precision) {
+        graph = quantized;
     }
     partition::plan(&graph, backends, precision)
 }

@@ -6,7 +6,7 @@
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use crate::ops::{self, BinaryFn, Comparison, Reduction, UnaryFn, Variant};
-use crate::{Builder, DType, Dim, List, Name, Op, Tensor, Type, Value, fold};
+use crate::{Builder, DType, Dim, Graph, List, Name, Node, Op, Tensor, Type, Value, fold};
 
 /// A value in a [`Builder`]. Two expressions are equal if they are the same value.
 #[derive(Clone, Copy)]
@@ -92,6 +92,13 @@ impl<'g> Expr<'g> {
                 .map(|&value| Expr { value, ..self })
                 .collect(),
         ))
+    }
+
+    /// What `query` says of the node that defines it, in the graph so far; `None` for an input.
+    /// `query` must not add nodes.
+    pub fn with_node<T>(self, query: impl FnOnce(&Graph, &Node) -> T) -> Option<T> {
+        let graph = &self.builder.state.borrow().graph;
+        graph.producer(self.value).map(|node| query(graph, node))
     }
 
     /// The operator and operands, if it is defined by a `T` with `N` operands.

@@ -15,6 +15,11 @@ pub enum Format {
     Bf16,
     /// `float16`.
     Fp16,
+    /// TensorFloat-32: `float32` with 10 bits of mantissa. Ties round away from zero.
+    Tf32,
+    /// `float8_e4m3fn`, with a scale for each row. The compiler puts the scaling and the rounding
+    /// into the graph, so a back end finds `f32` operands that this type holds exactly.
+    Fp8E4M3,
     /// 16-bit integers, with a scale for each row.
     Int16,
     /// 8-bit integers, with a scale for each row, after a rotation.
@@ -26,10 +31,12 @@ pub enum Format {
 
 impl Format {
     /// Every format.
-    pub const ALL: [Format; 6] = [
+    pub const ALL: [Format; 8] = [
         Self::F32,
         Self::Bf16,
         Self::Fp16,
+        Self::Tf32,
+        Self::Fp8E4M3,
         Self::Int16,
         Self::Int8,
         Self::Auto,
@@ -41,6 +48,8 @@ impl Format {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
             Self::Fp16 => "fp16",
+            Self::Tf32 => "tf32",
+            Self::Fp8E4M3 => "fp8_e4m3",
             Self::Int16 => "int16",
             Self::Int8 => "int8",
             Self::Auto => "auto",
@@ -56,7 +65,7 @@ impl Format {
 /// What a [`MatMul`] and a [`Conv`] have in common: their arithmetic and their epilogue.
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Contraction {
-    /// What the operands are rounded to: `F32`, `Bf16` or `Fp16`.
+    /// What the operands are rounded to, which is a format of floats.
     pub format: Format,
     /// Whether the format was chosen for speed alone, so that operands beyond its range have to be
     /// scaled into it.

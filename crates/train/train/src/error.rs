@@ -20,7 +20,8 @@ pub enum Error {
     NoGradient(#[from] schwann_autodiff::NoGradient),
     /// The auto-cast type is too narrow for gradients.
     #[error(
-        "gradients do not bear `int8`; choose the auto-cast type `auto`, `int16`, `bf16` or `fp16`"
+        "gradients do not bear `int8`; choose the auto-cast type `auto`, `int16`, `bf16`, `fp16`, \
+         `tf32` or `fp8_e4m3`"
     )]
     TooNarrow,
     /// The graph of the step is not well typed.

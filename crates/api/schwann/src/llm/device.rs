@@ -43,7 +43,8 @@ pub(crate) fn definition_for_device(
 /// Whether the matmuls that make keys and values round their operands as coarsely as `bfloat16`.
 fn rounds_to_bf16(definition: &Definition, backend: &dyn Backend) -> bool {
     let requested = definition.precision.weighted;
-    backend.matmul_format(requested, true) == Format::Bf16
+    let format = backend.matmul_format(requested, true);
+    matches!(format, Format::Bf16 | Format::Fp8E4M3)
         || requested != Format::F32 && definition.weights == WeightFormat::Bf16
 }
 

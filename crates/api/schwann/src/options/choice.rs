@@ -65,7 +65,15 @@ impl Choice for AutoCast {
 /// `f32` is left out, since that is no cast.
 impl Choice for Format {
     fn choices() -> Vec<(&'static str, Self)> {
-        let formats = [Self::Auto, Self::Bf16, Self::Fp16, Self::Int16, Self::Int8];
+        let formats = [
+            Self::Auto,
+            Self::Bf16,
+            Self::Fp16,
+            Self::Tf32,
+            Self::Fp8E4M3,
+            Self::Int16,
+            Self::Int8,
+        ];
         formats.map(|format| (format.name(), format)).into()
     }
 }

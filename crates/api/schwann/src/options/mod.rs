@@ -190,7 +190,7 @@ option_table! {
     /// The type that auto-cast rounds to; auto is int16 where that is faster, fp16 on tensor cores,
     /// or the fastest mix within an error budget.
     ///
-    /// The choices are `auto`, `bf16`, `fp16`, `int16` and `int8`.
+    /// The choices are `auto`, `bf16`, `fp16`, `tf32`, `fp8_e4m3`, `int16` and `int8`.
     #[option(auto_cast_type: Choice(Format::names()), Precision, "TYPE", default = "auto")]
     pub fn auto_cast_type(mut self, name: impl Into<String>) -> Self {
         self.precision.auto_cast_type = self.parse("the auto-cast type", name, Choice::parse);

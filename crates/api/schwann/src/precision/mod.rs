@@ -337,6 +337,10 @@ fn about_speed_on_gpu(format: Format, gpu: &dyn Device) -> Option<String> {
             "a GPU is no faster in {}, so its matmuls stay in f32",
             format.name()
         )),
+        (Format::Tf32 | Format::Fp8E4M3, ..) => Some(format!(
+            "on this GPU, {} multiplies no faster than f32",
+            format.name()
+        )),
         _ => Some(format!(
             "on this GPU, {} halves the weights but multiplies no faster than f32",
             format.name()

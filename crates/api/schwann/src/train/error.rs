@@ -28,7 +28,10 @@ pub(crate) enum TrainError {
     Log { folder: PathBuf, error: io::Error },
     #[error("this is not a language model")]
     NotLanguage,
-    #[error("a GPU does not train in `{0}`; choose the auto-cast type `auto`, `fp16` or `bf16`")]
+    #[error(
+        "a GPU does not train in `{0}`; choose the auto-cast type `auto`, `fp16`, `bf16`, `tf32` or \
+         `fp8_e4m3`"
+    )]
     FormatOnGpu(&'static str),
     #[error("there is no such objective")]
     NoSuchObjective,

@@ -5,7 +5,9 @@ use schwann::Options;
 
 use crate::UsageError;
 
-const PRECISIONS: [&str; 6] = ["f32", "auto", "bf16", "fp16", "int16", "int8"];
+const PRECISIONS: [&str; 8] = [
+    "f32", "auto", "bf16", "fp16", "tf32", "fp8_e4m3", "int16", "int8",
+];
 
 /// One `--sweep`.
 #[derive(Clone)]

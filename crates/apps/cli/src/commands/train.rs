@@ -143,7 +143,7 @@ struct HyperparameterArguments {
     /// Whether matmuls round their operands [default: none]
     #[arg(long, value_name = "SCOPE", value_parser = ["none", "matmult"])]
     auto_cast: Option<String>,
-    /// The type that they are rounded to: auto, int16, bf16 or fp16 [default: auto]
+    /// The type that they are rounded to: auto, int16, bf16, fp16, tf32 or fp8_e4m3 [default: auto]
     #[arg(long, value_name = "TYPE")]
     auto_cast_type: Option<String>,
     /// Compute most activations twice rather than keep them, which saves memory

@@ -155,6 +155,9 @@ fn cast_narrow(from: DType, to: DType) -> Option<Routine> {
         (DType::F16, DType::F32) => routine!(wide |x: f16| -> f32 { x.to_f32_const() }),
         (DType::F32, DType::F16) => routine!(wide |x: f32| -> f16 { f16::from_f32_const(x) }),
         (DType::F32, DType::BF16) => routine!(wide |x: f32| -> u16 { to_bf16(x) }),
+        (DType::F32, DType::F8E4M3FN) => routine!(|x: f32| -> u8 { to_e4m3(x) }),
+        (DType::F8E4M3FN, DType::F32) => routine!(|x: u8| -> f32 { from_e4m3(x) }),
+        (DType::F8E4M3FN, DType::BF16) => routine!(|x: u8| -> u16 { to_bf16(from_e4m3(x)) }),
         _ => None,
     }
 }
@@ -170,6 +173,36 @@ fn to_bf16(x: f32) -> u16 {
         bits + 0x7fff + (bits >> 16 & 1)
     };
     (rounded >> 16) as u16
+}
+
+/// The difference between the exponent biases of `f32` and of `float8_e4m3fn`, as bits of an `f32`.
+const E4M3_REBIAS: u32 = (127 - 7) << 23;
+const E4M3_NAN: u32 = 0x7f;
+/// The codes below this one are subnormal.
+const E4M3_FIRST_NORMAL: u32 = 8;
+/// The distance between subnormal values.
+const E4M3_UNIT: f32 = 1.0 / 512.0;
+
+/// Rounds to the nearest, ties to even. What is too large becomes NaN.
+#[inline(always)]
+fn to_e4m3(x: f32) -> u8 {
+    let bits = x.abs().to_bits();
+    let code = if x.abs() < E4M3_FIRST_NORMAL as f32 * E4M3_UNIT {
+        (x.abs() / E4M3_UNIT).round_ties_even() as u32
+    } else {
+        ((bits - E4M3_REBIAS + 0x7_ffff + (bits >> 20 & 1)) >> 20).min(E4M3_NAN)
+    };
+    (x.to_bits() >> 24 & 0x80 | code) as u8
+}
+
+#[inline(always)]
+fn from_e4m3(byte: u8) -> f32 {
+    let magnitude = match u32::from(byte & 0x7f) {
+        E4M3_NAN => f32::NAN,
+        code if code < E4M3_FIRST_NORMAL => code as f32 * E4M3_UNIT,
+        code => f32::from_bits((code << 20) + E4M3_REBIAS),
+    };
+    f32::from_bits(u32::from(byte & 0x80) << 24 | magnitude.to_bits())
 }
 
 fn cast(from: DType, to: DType) -> Option<Routine> {

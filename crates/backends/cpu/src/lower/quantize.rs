@@ -21,6 +21,8 @@ pub(super) enum Encoding {
     Cast(DType),
     /// Rounded to a type that the target cannot multiply, and back to `f32`.
     RoundTrip(DType),
+    /// Rounded to TF32, whose values are stored as `f32`.
+    Tf32,
     Quantized(Grid),
 }
 
@@ -29,7 +31,7 @@ impl Encoding {
     fn block(self) -> usize {
         match self {
             Self::Cast(dtype) => 4 / dtype.size(),
-            Self::RoundTrip(_) => 1,
+            Self::RoundTrip(_) | Self::Tf32 => 1,
             Self::Quantized(grid) => grid.rotation.max(4 / grid.stored.size()),
         }
     }
@@ -107,7 +109,12 @@ pub(super) fn extra_operands(format: Format, target: Target) -> usize {
     match format {
         Format::Int8 if target.multiplies(DotType::Bytes) => 3,
         Format::Int8 | Format::Int16 => 2,
-        Format::F32 | Format::Bf16 | Format::Fp16 | Format::Auto => 0,
+        Format::F32
+        | Format::Bf16
+        | Format::Fp16
+        | Format::Tf32
+        | Format::Fp8E4M3
+        | Format::Auto => 0,
     }
 }
 
@@ -145,7 +152,9 @@ impl Lowering<'_, '_> {
         }
         let int8 = |stored| Encoding::integers(i8::MAX as u16, stored, rotation_for(len));
         match self.format(node) {
-            Format::F32 | Format::Auto => Arithmetic::F32,
+            // In `Fp8E4M3` the operands come rounded.
+            Format::F32 | Format::Fp8E4M3 | Format::Auto => Arithmetic::F32,
+            Format::Tf32 => Arithmetic::symmetric(DotType::F32, Encoding::Tf32),
             Format::Bf16 if self.target.multiplies(DotType::Bf16) => {
                 Arithmetic::symmetric(DotType::Bf16, Encoding::Cast(DType::BF16))
             }
@@ -192,6 +201,7 @@ impl Lowering<'_, '_> {
                 self.builder.cast(&words, x, &[dtype, DType::F32]);
                 Encoded::plain(words)
             }
+            Encoding::Tf32 => Encoded::plain(self.round_to_tf32(x)),
             Encoding::Quantized(grid) if is_by_columns(x, grid) => self.quantize_columns(x, grid),
             Encoding::Quantized(grid) => {
                 let axis = x.rank() - 1;
@@ -203,6 +213,40 @@ impl Lowering<'_, '_> {
                 Encoded::from_rows(&rows, &Dim::ZERO, &count)
             }
         }
+    }
+
+    /// Rounds as NVIDIA's `cvt.rna.tf32.f32` does: to the nearest, ties away from zero.
+    fn round_to_tf32(&mut self, x: &View) -> View {
+        use Source::{Operand, Result};
+        /// The value of the last bit that is kept.
+        const UNIT: i128 = 1 << 13;
+        let as_bits = |floats: &View| View {
+            dtype: DType::I32,
+            ..floats.clone()
+        };
+        let integer = |value| Source::Constant(Tensor::from_ints(DType::I32, &[], [value]));
+        let comparison = ops::Comparison::Equal;
+        let expression = vec![
+            Instruction::binary(BinaryFn::Add, DType::I32, Operand(1), integer(UNIT / 2)),
+            Instruction::binary(BinaryFn::And, DType::I32, Result(0), integer(-UNIT)),
+            // A NaN stays as it is, since the carry could make a number of it.
+            Instruction {
+                op: ops::Compare { comparison }.into(),
+                sources: vec![(Operand(2), DType::F32); 2],
+            },
+            Instruction {
+                op: ops::Select {}.into(),
+                sources: vec![
+                    (Result(2), DType::Bool),
+                    (Result(1), DType::I32),
+                    (Operand(1), DType::I32),
+                ],
+            },
+        ];
+        let rounded = self.builder.temporary_in_order(&x.ty(), &with_rows(x));
+        let operands = vec![as_bits(&rounded), as_bits(x), x.clone()];
+        self.builder.emit(Compute::Fused(expression), operands);
+        rounded
     }
 
     /// Quantizes a transposed matrix as it lies, so the words are transposed too.

@@ -9,9 +9,11 @@ use crate::harness::{Case, Sample, for_each_adjusted_case};
 use crate::kernels::{any_shape, convolution, epilogue};
 
 /// The formats, each with its error bound on random operands.
-const FORMATS: [(Format, f64); 4] = [
+const FORMATS: [(Format, f64); 6] = [
     (Format::Bf16, 2e-2),
     (Format::Fp16, 3e-3),
+    (Format::Tf32, 3e-3),
+    (Format::Fp8E4M3, 0.25),
     (Format::Int16, 1e-3),
     (Format::Int8, 6e-2),
 ];
@@ -308,4 +310,55 @@ fn every_context_rounds_as_the_format_says() {
             "{results:?}"
         );
     }
+}
+
+#[test]
+fn tf32_rounds_ties_away_from_zero() {
+    let rows = [2049.0, -2049.0, 2048.9, 2049.1].map(|value| [&[value], &[0.0; 15][..]].concat());
+    for results in CompiledMatmul::new(Format::Tf32).of(&rows, &[1.0; 16]) {
+        assert_eq!(results, [2050.0, -2050.0, 2048.0, 2050.0]);
+    }
+}
+
+#[test]
+fn fp8_scales_each_row_to_448_and_rounds_ties_to_even() {
+    // Each row's scale is 4, and the column picks its second element.
+    let cases = [
+        (17.0, 16.0),
+        (19.0, 20.0),
+        (-17.1, -18.0),
+        (2.5 / 512.0, 2.0 / 512.0),
+        (0.4 / 512.0, 0.0),
+    ];
+    let rows = cases.map(|(value, _)| [&[-4.0 * 448.0, 4.0 * value], &[0.0; 14][..]].concat());
+    let column = [&[0.0, 448.0], &[0.0; 14][..]].concat();
+    for results in CompiledMatmul::new(Format::Fp8E4M3).of(&rows, &column) {
+        assert_eq!(results, cases.map(|(_, rounded)| 4.0 * rounded * 448.0));
+    }
+}
+
+#[test]
+fn casts_of_fp8_are_exact() {
+    let fp8 = DType::F8E4M3FN;
+    let codes: Vec<u8> = (0..=u8::MAX).collect();
+    let codes = Tensor::from_bytes(fp8, &[codes.len()], codes).unwrap();
+    // Every value, every tie and its neighbours, and what is out of range.
+    let mut values = vec![464.0, 464.1, -1e30, 1e-30, f32::INFINITY];
+    for pair in codes.floats().windows(2) {
+        let tie = pair[0].midpoint(pair[1]) as f32;
+        values.extend([pair[0] as f32, tie.next_down(), tie, tie.next_up()]);
+    }
+
+    let case = Case::new(0);
+    let values = Tensor::new(&[values.len()], values).unwrap();
+    let values = case.given(&values.ty().shape, values);
+    let codes = case.given(&codes.ty().shape, codes);
+    case.builder.output("narrow", values.cast(fp8));
+    case.builder.output("wide", codes.cast(DType::F32));
+    let sample = Sample {
+        tolerance: 0.0,
+        ..case.finish()
+    };
+    let kernels = sample.check("casts");
+    assert!(kernels.iter().all(|own| own == "cast"), "{kernels:?}");
 }

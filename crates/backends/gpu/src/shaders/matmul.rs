@@ -89,7 +89,11 @@ impl<'a> Gemm<'a> {
         }
         let rows = self.rows.as_size();
         let mut shaders = Vec::new();
+        // A matvec rounds nothing, and in TF32 not even the weights come rounded.
+        let needs_rounding =
+            self.contraction.format == Format::Tf32 && self.contraction.weight_bits.is_none();
         if rows.is_none_or(|rows| rows <= FEW_ROWS)
+            && !needs_rounding
             && let Some(words) = self.words()
         {
             shaders.push(self.matvec(&words));
@@ -160,9 +164,11 @@ impl<'a> Gemm<'a> {
             ("left", "stored_left(batch, i, k)", left.dtype),
             ("right", stored_right, right.dtype),
         ] {
-            let value = rounding
-                .filter(|&narrow| narrow != dtype)
-                .map_or(format!("Sum({stored})"), |narrow| rounded(stored, narrow));
+            let value = match rounding {
+                Some(narrow) if narrow != dtype => rounded(stored, narrow),
+                _ if self.contraction.format == Format::Tf32 => format!("round_to_tf32({stored})"),
+                _ => format!("Sum({stored})"),
+            };
             writer.add(format!(
                 "fn {name}(batch: u32, i: u32, k: u32) -> Sum {{ return {value}; }}"
             ));

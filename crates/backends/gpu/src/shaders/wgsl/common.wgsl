@@ -52,6 +52,25 @@ fn to_bfloat16(x: f32) -> u32 {
     return select(bits + 0x7fffu + ((bits >> 16u) & 1u), bits | 0x400000u, is_nan(x)) >> 16u;
 }
 
+// To the nearest, ties to even. What is too large becomes NaN.
+fn to_float8_e4m3fn(x: f32) -> u32 {
+    let magnitude = bitcast<u32>(x) & 0x7fffffffu;
+    let normal = min((magnitude - 0x3c000000u + 0x7ffffu + ((magnitude >> 20u) & 1u)) >> 20u, 0x7fu);
+    let number = select(normal, u32(round(abs(x) * 512.0)), magnitude < 0x3c800000u);
+    return ((bitcast<u32>(x) >> 24u) & 0x80u) | number;
+}
+
+fn from_float8_e4m3fn(bits: u32) -> f32 {
+    let code = bits & 0x7fu;
+    let number = select((code << 20u) + 0x3c000000u, bitcast<u32>(f32(code) * 0.001953125), code < 8u);
+    return bitcast<f32>(((bits & 0x80u) << 24u) | select(number, 0x7fc00000u, code == 0x7fu));
+}
+
+// To the nearest, ties away from zero, as NVIDIA's `cvt.rna.tf32.f32`.
+fn round_to_tf32(x: f32) -> f32 {
+    return select(bitcast<f32>((bitcast<u32>(x) + 0x1000u) & 0xffffe000u), x, is_nan(x));
+}
+
 fn larger(a: f32, b: f32) -> f32 { return select(max(a, b), nan(), is_nan(a) | is_nan(b)); }
 fn smaller(a: f32, b: f32) -> f32 { return select(min(a, b), nan(), is_nan(a) | is_nan(b)); }
 
