@@ -56,7 +56,7 @@ Tensor::Tensor(const Descriptor& descriptor)
       strides(four_axes(descriptor.all<int64_t>(CUDNN_ATTR_TENSOR_STRIDES))),
       alignment(descriptor.one<int64_t>(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT)),
       is_virtual(descriptor.one_or<char>(CUDNN_ATTR_TENSOR_IS_VIRTUAL, false)) {
-    require(alignment > 0 && (is_virtual || alignment % size_of(element) == 0), BAD,
+    require(alignment > 0 && alignment % size_of(element) == 0, BAD,
             "the alignment is not a multiple of the element's size");
 }
 
@@ -141,6 +141,9 @@ Pointwise::Pointwise(const Descriptor& operation)
     require(function.one<int>(CUDNN_ATTR_POINTWISE_MATH_PREC) == CUDNN_DATA_FLOAT &&
                 (mode == CUDNN_POINTWISE_ADD || mode == CUDNN_POINTWISE_RELU_FWD),
             UNSUPPORTED, "only additions and ReLUs in f32 are emulated");
+    require(mode == CUDNN_POINTWISE_ADD ||
+                function.one<int>(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION) == CUDNN_PROPAGATE_NAN,
+            UNSUPPORTED, "a ReLU must propagate NaN");
     require(x.sizes == y.sizes, BAD, "the input and the output differ in shape");
     if (mode == CUDNN_POINTWISE_ADD) {
         addend = linked_tensor(operation, CUDNN_ATTR_OPERATION_POINTWISE_BDESC);

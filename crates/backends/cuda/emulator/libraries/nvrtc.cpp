@@ -17,6 +17,8 @@ struct _nvrtcProgram {
 
 namespace {
 
+constexpr int NEWEST_ARCHITECTURE = 121;
+
 // Keeps the text for `scripts/check-cuda-kernels`, under the name of its first kernel.
 void save(const std::string& text) {
     const char* folder = getenv("CUDA_EMULATOR_SOURCES");
@@ -62,8 +64,13 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
         std::string option = options[index];
         int architecture;
         if (sscanf(option.c_str(), "--gpu-architecture=sm_%d", &architecture) == 1) {
+            if (architecture > NEWEST_ARCHITECTURE) {
+                program->log = "invalid value for --gpu-architecture";
+                return NVRTC_ERROR_INVALID_OPTION;
+            }
             host_options.push_back("-D__CUDA_ARCH__=" + std::to_string(10 * architecture));
-        } else if (option != "--std=c++17" && option != "--ptxas-options=-v") {
+        } else if (option != "--std=c++17" && option != "--ptxas-options=-v" &&
+                   option != "--modify-stack-limit=false") {
             program->log = "the option " + option + " is not emulated";
             return NVRTC_ERROR_INVALID_OPTION;
         }

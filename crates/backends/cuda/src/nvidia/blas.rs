@@ -192,7 +192,7 @@ impl Blas {
             return Ok(None);
         }
         CUBLASLT.check("cublasLtMatmulAlgoGetHeuristic", status)?;
-        if count == 0 {
+        if count == 0 || choice.state != cublasStatus_t::CUBLAS_STATUS_SUCCESS {
             return Ok(None);
         }
         Ok(Some(GemmPlan(Arc::new(Plan {

@@ -156,7 +156,11 @@ impl Context {
         let device = device(index)?;
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a local.
-        unsafe { call!(DRIVER, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
+        let status = unsafe { status!(DRIVER, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
+        if status == CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE as u32 {
+            return Err(Error::CardUnavailable { index });
+        }
+        DRIVER.check("cuDevicePrimaryCtxRetain", status)?;
         let context = Arc::new(Self {
             card,
             handle: Handle(handle),

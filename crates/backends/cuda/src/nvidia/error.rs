@@ -59,6 +59,26 @@ pub enum Error {
         /// The card's compute capability.
         capability: (u32, u32),
     },
+    /// NVRTC does not know the card's architecture.
+    #[error(
+        "the installed NVRTC cannot compile for compute capability {}.{}; run `pip install \
+         --upgrade nvidia-cuda-nvrtc`, or use `--device gpu`, which runs on Vulkan",
+        capability.0,
+        capability.1
+    )]
+    CardTooNew {
+        /// The card's compute capability.
+        capability: (u32, u32),
+    },
+    /// The card's compute mode admits no further process.
+    #[error(
+        "CUDA card {index} is reserved for another process, or closed to all; choose another card, \
+         or change its compute mode with `nvidia-smi --compute-mode`"
+    )]
+    CardUnavailable {
+        /// The card's index.
+        index: usize,
+    },
     /// The card has too little free memory, or the host cannot pin more.
     #[error(
         "CUDA is out of memory; use smaller batches or quantized weights, or stop other programs \

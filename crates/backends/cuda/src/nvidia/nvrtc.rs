@@ -46,6 +46,9 @@ pub fn compile(source: &str, capability: (u32, u32)) -> Result<Cubin, Error> {
             cause: log.trim().into(),
         });
     }
+    if status == nvrtcResult::NVRTC_ERROR_INVALID_OPTION as u32 && log.contains("architecture") {
+        return Err(Error::CardTooNew { capability });
+    }
     if status != 0 && !log.is_empty() {
         return Err(Error::Compile { log });
     }
@@ -55,7 +58,7 @@ pub fn compile(source: &str, capability: (u32, u32)) -> Result<Cubin, Error> {
 }
 
 /// The compiler's options. Division and square roots are exact, and subnormals are kept.
-pub(super) fn options(capability: (u32, u32)) -> [String; 3] {
+pub(super) fn options(capability: (u32, u32)) -> [String; 4] {
     let (major, minor) = capability;
     // Hopper's warpgroup instructions exist only for the target that runs on nothing else.
     let suffix = if capability == (9, 0) { "a" } else { "" };
@@ -63,6 +66,9 @@ pub(super) fn options(capability: (u32, u32)) -> [String; 3] {
         format!("--gpu-architecture=sm_{major}{minor}{suffix}"),
         "--std=c++17".into(),
         "--ptxas-options=-v".into(),
+        // NVRTC would raise the whole process's limit while it compiles, and child processes that
+        // start meanwhile would inherit that.
+        "--modify-stack-limit=false".into(),
     ]
 }
 

@@ -198,7 +198,8 @@ impl Stream {
     /// Makes a graph of the work that `enqueue` adds to this stream, and runs none of it.
     ///
     /// Meanwhile no thread may wait for this stream, or add other work to it. Other streams are not
-    /// affected, and any thread may allocate.
+    /// affected, and any thread may allocate. The capture fails if a thread waits for the whole
+    /// card, as `torch.cuda.synchronize` does; the stream can then be used as before.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), Error>) -> Result<Graph, Error> {
         let _current = self.context.enter()?;
         let stream = self.handle.0;

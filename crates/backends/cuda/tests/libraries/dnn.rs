@@ -271,6 +271,19 @@ fn times_of_resnet_layers() {
     }
 }
 
+#[test]
+fn the_least_alignment_is_no_error() {
+    let Some(gpu) = Gpu::open() else { return };
+    let convolution = Convolution {
+        bias: true,
+        relu: true,
+        alignment: 2,
+        ..plain((BF16, false))
+    };
+    let plan = Dnn::new(&gpu.context).unwrap().plan(&convolution);
+    assert!(plan.is_ok(), "{:?}", plan.err());
+}
+
 fn measure(gpu: &Gpu, dnn: &Dnn, convolution: &Convolution) -> Result<String, Box<dyn Error>> {
     const REPEATS: u32 = 10;
     let started = Instant::now();

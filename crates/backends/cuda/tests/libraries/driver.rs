@@ -5,7 +5,7 @@ use std::thread;
 
 use schwann_cuda::nvidia::{
     Context, DeviceMemory, Error, Event, Function, KernelSource, LaunchConfig, PinnedMemory,
-    Stream, cards,
+    Stream, cards, compile,
 };
 
 use crate::Gpu;
@@ -211,6 +211,15 @@ fn a_bad_kernel_gives_the_compilers_log() {
         matches!(&error, Error::Compile { log } if log.contains("undeclared")),
         "{error}"
     );
+}
+
+#[test]
+fn a_card_that_nvrtc_does_not_know_needs_an_upgrade() {
+    if Gpu::open().is_none() {
+        return;
+    }
+    let error = compile("", (99, 0)).unwrap_err();
+    assert!(matches!(error, Error::CardTooNew { .. }), "{error}");
 }
 
 /// Runs `kernels_use_pinned_memory` in new processes, which share only the cache on disk.

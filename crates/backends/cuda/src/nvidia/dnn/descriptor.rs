@@ -34,6 +34,7 @@ values! {
     sys::cudnnDataType_t => CUDNN_TYPE_DATA_TYPE,
     sys::cudnnConvolutionMode_t => CUDNN_TYPE_CONVOLUTION_MODE,
     sys::cudnnPointwiseMode_t => CUDNN_TYPE_POINTWISE_MODE,
+    sys::cudnnNanPropagation_t => CUDNN_TYPE_NAN_PROPOGATION,
     sys::cudnnBackendHeurMode_t => CUDNN_TYPE_HEUR_MODE,
     Link => CUDNN_TYPE_BACKEND_DESCRIPTOR,
 }

@@ -104,14 +104,20 @@ impl Builder<'_> {
         let Shape(images, channels, [height, width]) = shape;
         let sizes = [images, channels, height, width];
         let strides = [height * width * channels, 1, width * channels, channels];
-        let alignment = self.convolution.alignment.min(LARGEST_ALIGNMENT);
+        let is_virtual = id >= FIRST_VIRTUAL;
+        // A virtual tensor has no address, but its alignment must still suit its type.
+        let alignment = if is_virtual {
+            LARGEST_ALIGNMENT
+        } else {
+            self.convolution.alignment.min(LARGEST_ALIGNMENT)
+        };
         let tensor = Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
             .set(CUDNN_ATTR_TENSOR_DATA_TYPE, &[data_type])?
             .set(CUDNN_ATTR_TENSOR_DIMENSIONS, &signed(sizes))?
             .set(CUDNN_ATTR_TENSOR_STRIDES, &signed(strides))?
             .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, &[id])?
             .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &[i64::from(alignment)])?
-            .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, &[id >= FIRST_VIRTUAL])?
+            .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, &[is_virtual])?
             .finalize()?;
         Ok(self.owner.keep(tensor))
     }
@@ -171,14 +177,18 @@ impl Builder<'_> {
         addend: Option<Link>,
         output: Link,
     ) -> Result<Link, Error> {
-        let function = Descriptor::new(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?
+        let mut function = Descriptor::new(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)?
             .set(CUDNN_ATTR_POINTWISE_MODE, &[mode])?
             .set(
                 CUDNN_ATTR_POINTWISE_MATH_PREC,
                 &[DataType::CUDNN_DATA_FLOAT],
-            )?
-            .finalize()?;
-        let function = self.owner.keep(function);
+            )?;
+        if mode == Mode::CUDNN_POINTWISE_RELU_FWD {
+            // This is the only value that cuDNN supports, though not its default.
+            let propagates = sys::cudnnNanPropagation_t::CUDNN_PROPAGATE_NAN;
+            function = function.set(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, &[propagates])?;
+        }
+        let function = self.owner.keep(function.finalize()?);
         let mut operation = Descriptor::new(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?
             .set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, &[function])?
             .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, &[input])?

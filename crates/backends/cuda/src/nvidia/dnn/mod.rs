@@ -36,6 +36,12 @@ static CUDNN: Library = Library::new(
                 cause: format!("in {function}"),
             };
         }
+        if status == cudnnStatus_t::CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH as u32 {
+            return Error::MissingLibrary {
+                file: "a sub-library of cuDNN",
+                cause: "the search path has one of another version".into(),
+            };
+        }
         CUDNN.failed_call("cudnnGetErrorString", function, status)
     },
 );
