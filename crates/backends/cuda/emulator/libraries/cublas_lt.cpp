@@ -86,6 +86,9 @@ template <class T> void assign(T& field, const void* value, size_t bytes) {
 }
 
 Element element_of(cudaDataType type) {
+    if (type == CUDA_R_8F_E4M3) {
+        return Element::Fp8;
+    }
     require(type == CUDA_R_32F || type == CUDA_R_16BF || type == CUDA_R_16F, UNSUPPORTED,
             "the type is not emulated");
     return type == CUDA_R_32F ? Element::F32 : type == CUDA_R_16BF ? Element::Bf16 : Element::Fp16;
@@ -108,6 +111,23 @@ void check_shapes(const Product& product) {
     require(d.batches == 1 || d.batch_stride > 0, INVALID, "the batches of D overlap");
 }
 
+void check_fp8(const Product& product) {
+    const auto& [operation, a, b, c, d] = product;
+    require(10 * card().major + card().minor >= 89, UNSUPPORTED, "FP8 needs capability 8.9");
+    require(operation.transpose_a && !operation.transpose_b, UNSUPPORTED,
+            "FP8 needs A transposed, and B not");
+    require(operation.compute == CUBLAS_COMPUTE_32F, UNSUPPORTED, "FP8 needs CUBLAS_COMPUTE_32F");
+    for (const Layout& layout : {a, b, c, d}) {
+        for (int64_t count : {layout.rows, layout.leading, layout.batch_stride}) {
+            require(count * size_of(layout.element) % WIDEST_ACCESS == 0, UNSUPPORTED,
+                    "FP8 needs columns and strides that are multiples of 16 bytes");
+        }
+    }
+    // A bias would not have the type of D.
+    require(d.element != Element::Fp8 && !operation.has_bias(), UNSUPPORTED,
+            "an output in FP8, or a bias with FP8, is not emulated");
+}
+
 Product describe(cublasLtHandle_t library, cublasLtMatmulDesc_t operation_handle,
                  std::array<cublasLtMatrixLayout_t, 4> layouts) {
     require_context(CUBLAS_STATUS_NOT_INITIALIZED);
@@ -117,8 +137,11 @@ Product describe(cublasLtHandle_t library, cublasLtMatmulDesc_t operation_handle
                        *Layouts::get(layouts[3])};
     check_shapes(product);
     const auto& [operation, a, b, c, d] = product;
+    if (a.element == Element::Fp8) {
+        check_fp8(product);
+    }
     require(a.element == b.element && c.element == d.element &&
-                (d.element == a.element || d.element == Element::F32),
+                (d.element == a.element || d.element == Element::F32 || a.element == Element::Fp8),
             UNSUPPORTED, "cuBLASLt has no product of these types");
     require(operation.compute != CUBLAS_COMPUTE_32F_FAST_TF32 || a.element == Element::F32,
             UNSUPPORTED, "TF32 is only for f32 matrices");
@@ -333,8 +356,12 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t library,
     return call<cublasStatus_t>(__func__, [&] {
         *returned = 0;
         require(requested > 0, INVALID, "no algorithm is requested");
-        describe(library, operation, {a, b, c, d});
+        Product product = describe(library, operation, {a, b, c, d});
         Preference promised = *Preferences::get(preference);
+        for (uint32_t alignment : promised.alignments) {
+            require(product.a.element != Element::Fp8 || alignment >= WIDEST_ACCESS, UNSUPPORTED,
+                    "FP8 needs matrices that are aligned to 16 bytes");
+        }
         promised.workspace_bytes = std::min(promised.workspace_bytes, WANTED_WORKSPACE_BYTES);
         results[0] = {};
         std::memcpy(&results[0].algo, &promised, sizeof promised);

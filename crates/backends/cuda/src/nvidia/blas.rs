@@ -23,6 +23,12 @@ use super::{Context, Error, Stream};
 /// The size of a product's workspace, which is what NVIDIA recommends for Hopper.
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 
+/// What divides the sizes and the alignments of a product in FP8.
+pub const FP8_MULTIPLE: usize = 16;
+
+/// The oldest compute capability with tensor cores for FP8.
+const FP8_CAPABILITY: (u32, u32) = (8, 9);
+
 /// No algorithm gains from a larger alignment.
 const LARGEST_ALIGNMENT: u32 = 256;
 
@@ -65,6 +71,11 @@ pub enum Activation {
 ///
 /// Each matrix must have contiguous rows or columns that do not overlap. The residual must lie the
 /// same way as the output, and a bias needs an output with contiguous rows.
+///
+/// A product in FP8 needs compute capability 8.9, and takes no bias, residual or activation. Both
+/// operands must be contiguous along `k`. [`FP8_MULTIPLE`] must divide the size of each matrix's
+/// contiguous axis, its strides and its address. Tensor cores keep fewer bits in their partial
+/// sums, which they add up in `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Gemm {
     /// The size of `b`.
@@ -81,9 +92,9 @@ pub struct Gemm {
     pub right: Matrix,
     /// Its rows are `m`, and its columns `n`.
     pub output: Matrix,
-    /// The type of both operands: `F32`, `BF16` or `F16`.
+    /// The type of both operands: `F32`, `BF16`, `F16` or `F8E4M3FN`.
     pub operand_type: DType,
-    /// `F32`, or the operands' type.
+    /// `F32`, or the operands' type. For operands in FP8, `F32` or `BF16`.
     pub output_type: DType,
     /// Whether `F32` operands may be rounded to TF32.
     pub tf32: bool,
@@ -97,6 +108,23 @@ pub struct Gemm {
     pub alpha: u32,
     /// A power of two that divides the address of each matrix and of the bias.
     pub alignment: u32,
+}
+
+impl Gemm {
+    fn is_fp8(&self) -> bool {
+        self.operand_type == DType::F8E4M3FN
+    }
+
+    /// Whether there are kernels for this mix of types and epilogue.
+    fn types_fit(&self) -> bool {
+        if self.is_fp8() {
+            let epilogue = (self.bias, self.residual, self.activation);
+            return matches!(self.output_type, DType::F32 | DType::BF16)
+                && epilogue == (None, None, Activation::None);
+        }
+        [DType::F32, self.operand_type].contains(&self.output_type)
+            && self.bias.is_none_or(|bias| bias == self.output_type)
+    }
 }
 
 /// Where a product's arrays are on the card.
@@ -161,6 +189,11 @@ impl Blas {
         let Some(problem) = ColumnMajor::of(gemm) else {
             return Ok(None);
         };
+        if gemm.is_fp8()
+            && (self.context.card().capability < FP8_CAPABILITY || !problem.suits_fp8())
+        {
+            return Ok(None);
+        }
         let _current = self.context.enter()?;
         let operation = Operation::new(gemm, &problem)?;
         let preference = Preference::new(&problem)?;
@@ -280,15 +313,25 @@ impl ColumnMajor {
     fn of(gemm: &Gemm) -> Option<Self> {
         let is_empty = [gemm.batches, gemm.rows, gemm.columns, gemm.k_len].contains(&0);
         let outputs_overlap = gemm.batches > 1 && gemm.output.batch_stride == 0;
-        let types_fit = [DType::F32, gemm.operand_type].contains(&gemm.output_type)
-            && gemm.bias.is_none_or(|bias| bias == gemm.output_type);
-        if is_empty || outputs_overlap || !types_fit {
+        if is_empty || outputs_overlap || !gemm.types_fit() {
             return None;
         }
         match Self::with_output(gemm, Contiguous::Rows) {
             None if gemm.bias.is_none() => Self::with_output(gemm, Contiguous::Columns),
             problem => problem,
         }
+    }
+
+    /// Whether the layouts are those that the kernels for FP8 need. For others the heuristic may
+    /// fail, rather than find nothing.
+    fn suits_fp8(&self) -> bool {
+        let is_aligned = |matrix: &Stored| {
+            let leading_dimension = matrix.leading_dimension as u64;
+            [matrix.rows, leading_dimension, matrix.alignment.into()]
+                .iter()
+                .all(|number| number.is_multiple_of(FP8_MULTIPLE as u64))
+        };
+        self.transposes == [true, false] && self.matrices.iter().all(is_aligned)
     }
 
     fn with_output(gemm: &Gemm, contiguous: Contiguous) -> Option<Self> {
@@ -376,6 +419,7 @@ impl Stored {
                 DType::F32 => cudaDataType::CUDA_R_32F,
                 DType::BF16 => cudaDataType::CUDA_R_16BF,
                 DType::F16 => cudaDataType::CUDA_R_16F,
+                DType::F8E4M3FN => cudaDataType::CUDA_R_8F_E4M3,
                 _ => return None,
             },
             rows: rows as u64,

@@ -16,7 +16,9 @@ mod nvrtc;
 mod plans;
 mod stream;
 
-pub use blas::{Activation, Blas, Gemm, GemmAddresses, GemmPlan, Matrix, WORKSPACE_BYTES};
+pub use blas::{
+    Activation, Blas, FP8_MULTIPLE, Gemm, GemmAddresses, GemmPlan, Matrix, WORKSPACE_BYTES,
+};
 pub use context::{Card, Context, cards};
 pub use dnn::{Convolution, ConvolutionAddresses, ConvolutionPlan, Dnn};
 pub use error::Error;

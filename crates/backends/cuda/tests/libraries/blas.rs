@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use schwann_cuda::nvidia::{Activation, Blas, Gemm, GemmAddresses, Matrix, WORKSPACE_BYTES};
-use schwann_ir::DType::{self, BF16, F16, F32};
+use schwann_ir::DType::{self, BF16, F8E4M3FN, F16, F32};
 
 use crate::{Array, Gpu, check_all, sum_tolerance};
 
@@ -134,7 +134,9 @@ fn check(
             }
         }
     }
-    Ok(output.compare(gpu, &expected, sum_tolerance(gemm.k_len, gemm.tf32))?)
+    // In FP8 the partial sums of tensor cores are short, which costs about as much as TF32.
+    let is_coarse = gemm.tf32 || gemm.operand_type == F8E4M3FN;
+    Ok(output.compare(gpu, &expected, sum_tolerance(gemm.k_len, is_coarse))?)
 }
 
 #[test]
@@ -261,6 +263,109 @@ fn axes_of_size_one_have_any_stride() {
 #[test]
 fn long_sums_stay_in_f32() {
     check_products(&TYPES.map(|types| dense([1, 8, 16, 8192], types)));
+}
+
+#[test]
+fn tf32_rounds_to_the_nearest() {
+    // Large enough that cuBLASLt chooses tensor cores.
+    const SIDE: usize = 256;
+    let Some(gpu) = Gpu::open() else { return };
+    let blas = Blas::new(&gpu.context).unwrap();
+    let square = |element: &dyn Fn(usize) -> f32| (0..SIDE * SIDE).map(element).collect::<Vec<_>>();
+    // TF32 has the even numbers here. None of these is a tie.
+    let values = square(&|at| 2048.25 + (at % 61) as f32 * 0.5);
+    let identity = square(&|at| f32::from(at % (SIDE + 1) == 0));
+    let expected: Vec<f64> = (values.iter())
+        .map(|&value| f64::from((value / 2.0).round() * 2.0))
+        .collect();
+
+    let [left, right, output] =
+        [values, identity, square(&|_| f32::NAN)].map(|own| Array::new(&gpu, F32, &own, 256));
+    let workspace = gpu.allocate(WORKSPACE_BYTES);
+    let addresses = GemmAddresses {
+        left: left.address(),
+        right: right.address(),
+        output: output.address(),
+        bias: 0,
+        residual: 0,
+        workspace: workspace.address(),
+    };
+    let gemm = dense([1, SIDE, SIDE, SIDE], (F32, F32, true));
+    let plan = blas.plan(&gemm).unwrap().unwrap();
+    // SAFETY: the arrays are as the product describes them.
+    let launch = || unsafe { blas.launch(&gpu.stream, &plan, &addresses) };
+    gpu.run(false, launch).unwrap();
+    output.compare(&gpu, &expected, 0.0).unwrap();
+}
+
+#[test]
+fn fp8_takes_any_number_of_rows() {
+    let Some(gpu) = Gpu::open() else { return };
+    let mut cases = Vec::new();
+    for output_type in [F32, BF16] {
+        let types = (F8E4M3FN, output_type, false);
+        for sizes in [
+            [1, 1, 16, 16],
+            [1, 33, 48, 80],
+            [3, 7, 32, 64],
+            [1, 8, 16, 8192],
+        ] {
+            cases.push(dense(sizes, types));
+        }
+        let gemm = dense([2, 32, 48, 64], types);
+        cases.push(Gemm {
+            left: matrix(32, 64, false, 16),
+            right: Matrix {
+                batch_stride: 0,
+                ..gemm.right
+            },
+            alignment: 16,
+            ..gemm
+        });
+        cases.push(Gemm {
+            output: matrix(32, 48, true, 0),
+            ..gemm
+        });
+    }
+    if gpu.context.card().capability >= (8, 9) {
+        return check_products(&cases);
+    }
+    let blas = Blas::new(&gpu.context).unwrap();
+    assert!(cases.iter().all(|gemm| blas.plan(gemm).unwrap().is_none()));
+}
+
+#[test]
+fn fp8_in_other_layouts_has_no_plan() {
+    let Some(gpu) = Gpu::open() else { return };
+    let blas = Blas::new(&gpu.context).unwrap();
+    let types = (F8E4M3FN, F32, false);
+    let gemm = dense([1, 32, 32, 32], types);
+    for refused in [
+        dense([1, 32, 32, 24], types),
+        dense([1, 32, 17, 32], types),
+        Gemm {
+            left: matrix(32, 32, true, 0),
+            ..gemm
+        },
+        Gemm {
+            right: matrix(32, 32, false, 8),
+            ..gemm
+        },
+        Gemm {
+            alignment: 8,
+            ..gemm
+        },
+        Gemm {
+            bias: Some(F32),
+            ..gemm
+        },
+        Gemm {
+            output_type: F8E4M3FN,
+            ..gemm
+        },
+    ] {
+        assert!(blas.plan(&refused).unwrap().is_none(), "{refused:?}");
+    }
 }
 
 #[test]

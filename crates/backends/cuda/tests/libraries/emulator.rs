@@ -56,7 +56,11 @@ fn faults_fail_the_launch() {
         ("*(Chunk*)shared = *(Chunk*)(words + N);", 4, 2),
         ("copy_async(shared + N, words, true);", 60, 64),
         ("u32 m[4]; load_matrices(m, shared + N);", 4, 2),
-        ("u32 m[4]; if (thread < N) load_matrices(m, shared);", 32, 31),
+        (
+            "u32 m[4]; if (thread < N) load_matrices(m, shared);",
+            32,
+            31,
+        ),
         ("if (thread < N) __syncwarp(); __syncthreads();", 32, 16),
     ];
     for (body, right, wrong) in cases {

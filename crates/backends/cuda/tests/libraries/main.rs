@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 use schwann_cuda::nvidia::{Context, DeviceMemory, Error, Stream};
-use schwann_ir::DType;
+use schwann_ir::{DType, Tensor};
 
 /// The first card, and a stream on it.
 struct Gpu {
@@ -90,14 +90,9 @@ struct Array {
 impl Array {
     fn new(gpu: &Gpu, dtype: DType, values: &[f32], alignment: u32) -> Self {
         let offset = alignment as usize % 256;
-        let mut bytes = vec![0; offset];
-        for &value in values {
-            match dtype {
-                DType::BF16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
-                DType::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-                _ => bytes.extend(value.to_le_bytes()),
-            }
-        }
+        let floats = values.iter().map(|&value| f64::from(value));
+        let rounded = Tensor::from_floats(dtype, &[values.len()], floats);
+        let bytes = [&vec![0; offset], &rounded.bytes()[..]].concat();
         Self {
             dtype,
             values: decode(dtype, &bytes[offset..]),
@@ -146,12 +141,9 @@ impl Array {
 }
 
 fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
-    let decode_one = |bytes: &[u8]| match dtype {
-        DType::BF16 => bf16::from_le_bytes(bytes.try_into().unwrap()).to_f32(),
-        DType::F16 => f16::from_le_bytes(bytes.try_into().unwrap()).to_f32(),
-        _ => f32::from_le_bytes(bytes.try_into().unwrap()),
-    };
-    bytes.chunks(dtype.size()).map(decode_one).collect()
+    let shape = [bytes.len() / dtype.size()];
+    let tensor = Tensor::from_bytes(dtype, &shape, bytes.to_vec()).unwrap();
+    tensor.floats().iter().map(|&value| value as f32).collect()
 }
 
 /// The error of a sum of `terms` products of numbers below 1. That of `f32` is small enough to
