@@ -110,7 +110,7 @@ impl Backend for Cuda {
 
 /// The 16-bit type that activations may be stored in, if `precision` allows any.
 fn half_dtype(precision: &Precision) -> Option<DType> {
-    let dtype = crate::kernels::operand_dtype(Cuda.matmul_format(precision.weighted, true));
+    let dtype = crate::kernels::activation_dtype(Cuda.matmul_format(precision.weighted, true));
     (dtype != DType::F32).then_some(dtype)
 }
 

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use schwann_gpu::shaders::{Gemm, coalesce};
 use schwann_ir::{DType, Dim, Type};
-use schwann_plan::{Compute, MatMul, View};
+use schwann_plan::{Compute, Format, MatMul, View};
 
 use super::epilogue::sums_dtype;
-use super::{Generator, LibraryEpilogue, Operation, TARGET, Variant, operand_dtype};
+use super::{Generator, LibraryEpilogue, Operation, TARGET, Variant, activation_dtype, operand_dtype};
 use crate::nvidia::Activation;
 
 /// A call of cuBLASLt. Each view is `[batch, rows or columns, K or columns]`.
@@ -18,6 +18,7 @@ pub(crate) struct GemmCall {
     pub bias: Option<View>,
     pub residual: Option<View>,
     pub activation: Activation,
+    pub format: Format,
 }
 
 /// How the axes of a matmul's operand make a batch of matrices.
@@ -83,18 +84,49 @@ impl Generator<'_> {
         if variants.is_empty() && operands[2].dtype != operand_dtype(contraction.format) {
             variants.extend(generic);
         }
+        let multiply_adds = Dim::product(&operands[0].shape) * gemm.k_len.clone();
         for applies_epilogue in [true, false] {
             if let Some(operations) = self.through_cublas(matmul, operands, applies_epilogue) {
                 variants.push(Variant {
                     name: compute.name(),
                     limit: None,
                     operations,
-                    multiply_adds: Dim::product(&operands[0].shape) * gemm.k_len.clone(),
+                    multiply_adds: multiply_adds.clone(),
                 });
             }
         }
+        if contraction.format == Format::Fp8E4M3 {
+            variants.extend(self.fp8_as_bf16(matmul, operands, multiply_adds));
+        }
         variants.extend(last_resort);
         variants
+    }
+
+    /// The variant for cards and sizes that have no product in FP8. `bfloat16` holds the operands
+    /// exactly.
+    fn fp8_as_bf16(
+        &mut self,
+        matmul: &MatMul,
+        operands: &[View],
+        multiply_adds: Dim,
+    ) -> Option<Variant> {
+        let mut matmul = matmul.clone();
+        matmul.contraction.format = Format::Bf16;
+        let mut operands = operands.to_vec();
+        let mut operations = Vec::new();
+        for view in &mut operands[1..3] {
+            let narrow = view.without_repeats(view.rank() - 1);
+            let wide = self.scratch(&narrow.ty().with_dtype(DType::BF16));
+            *view = wide.broadcast(&view.shape);
+            operations.push(self.generic_operation(&Compute::Copy, &[wide, narrow]));
+        }
+        operations.extend(self.through_cublas(&matmul, &operands, false)?);
+        Some(Variant {
+            name: Compute::MatMul(matmul).name(),
+            limit: None,
+            operations,
+            multiply_adds,
+        })
     }
 
     /// A call of cuBLASLt, with the kernels that it needs before and after it. The call either
@@ -112,7 +144,7 @@ impl Generator<'_> {
         let left = axes.matrices(&operands[1]).filter(|own| own.dtype == dtype)?;
 
         let mut epilogue = LibraryEpilogue::default();
-        let sums_type = sums_dtype(output.dtype, dtype);
+        let sums_type = sums_dtype(output.dtype, activation_dtype(contraction.format));
         let sums = if applies_epilogue {
             epilogue = LibraryEpilogue::of(contraction, operands, output.rank() - 1)
                 .filter(|own| own.has_types_of_output(operands))?;
@@ -142,6 +174,7 @@ impl Generator<'_> {
             bias: epilogue.bias.map(|operand| operands[operand].clone()),
             residual,
             activation: epilogue.activation,
+            format: contraction.format,
         }));
         if !applies_epilogue {
             operations.push(self.finish(contraction, operands, sums));

@@ -148,7 +148,7 @@ impl<'a> Matvec<'a> {
         let has_columns = coalesce(&mut [&mut weights], k_axes) == 1
             && has_aligned_rows(&weights, CHUNK / weights.dtype.size());
 
-        let suits = half != DType::F32 && gemm.batches.is(1);
+        let suits = half.bits() == 16 && gemm.batches.is(1);
         (suits && has_rows && has_columns && has_whole_blocks).then_some(Self {
             gemm,
             contraction,

@@ -34,7 +34,17 @@ pub(crate) fn operand_dtype(format: Format) -> DType {
     match format {
         Format::Bf16 => DType::BF16,
         Format::Fp16 => DType::F16,
+        Format::Fp8E4M3 => DType::F8E4M3FN,
         _ => DType::F32,
+    }
+}
+
+/// The type that activations may be stored in between contractions in `format`.
+pub(crate) fn activation_dtype(format: Format) -> DType {
+    match format {
+        // Without scales, FP8 has too little range.
+        Format::Fp8E4M3 => DType::BF16,
+        _ => operand_dtype(format),
     }
 }
 

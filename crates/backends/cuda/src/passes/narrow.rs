@@ -7,10 +7,10 @@
 
 use schwann_ir::DType;
 use schwann_ir::ops::Reduction;
-use schwann_plan::{Compute, Contraction, Conv, MatMul, Segment, Step, Storage};
+use schwann_plan::{Compute, Segment, Step, Storage};
 
-use super::{attention_operands, lone_cast};
-use crate::kernels::operand_dtype;
+use super::{attention_operands, contraction, lone_cast, store_as};
+use crate::kernels::activation_dtype;
 
 /// What a step makes of an input that is stored in 16 bits.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,16 +50,7 @@ pub(super) fn narrow_temporaries(segment: &mut Segment, is_frozen: &[bool], half
     }
 
     let is_narrow = narrowing.is_narrow;
-    for (buffer, &is_narrow) in segment.buffers.iter_mut().zip(&is_narrow) {
-        if is_narrow {
-            buffer.ty.dtype = half;
-        }
-    }
-    for view in segment.steps.iter_mut().flat_map(|step| &mut step.operands) {
-        if is_narrow[view.buffer] {
-            view.dtype = half;
-        }
-    }
+    store_as(segment, &is_narrow, half);
 }
 
 struct Narrowing<'a> {
@@ -68,15 +59,6 @@ struct Narrowing<'a> {
     half: DType,
     /// For each buffer, whether it has been chosen so far.
     is_narrow: Vec<bool>,
-}
-
-fn contraction(step: &Step) -> Option<&Contraction> {
-    match &*step.compute {
-        Compute::MatMul(MatMul { contraction, .. }) | Compute::Conv(Conv { contraction, .. }) => {
-            Some(contraction)
-        }
-        _ => None,
-    }
 }
 
 impl Narrowing<'_> {
@@ -100,7 +82,7 @@ impl Narrowing<'_> {
     }
 
     fn is_narrow_contraction(&self, step: &Step) -> bool {
-        contraction(step).is_some_and(|own| operand_dtype(own.format) == self.half)
+        contraction(step).is_some_and(|own| activation_dtype(own.format) == self.half)
     }
 
     fn reading(&self, step: &Step, operand: usize) -> Reading {

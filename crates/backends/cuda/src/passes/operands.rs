@@ -92,7 +92,9 @@ impl Copier<'_> {
 
     /// `view`, or a copy of it, as matrices of `dtype`.
     fn matrices(&mut self, view: &View, axes: MatrixAxes, dtype: DType) -> View {
-        let is_matrix = axes.matrices(view).is_some();
+        // In FP8, cuBLASLt transposes nothing.
+        let suits = |matrices: View| dtype != DType::F8E4M3FN || matrices.is_contiguous(2);
+        let is_matrix = axes.matrices(view).is_some_and(suits);
         if is_matrix && view.dtype == dtype {
             return view.clone();
         }

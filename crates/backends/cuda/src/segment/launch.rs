@@ -2,7 +2,7 @@
 
 use schwann_gpu::shaders::Grid;
 use schwann_ir::{Dim, Sizes};
-use schwann_plan::{Segment, Storage, View};
+use schwann_plan::{Format, Segment, Storage, View};
 use schwann_runtime::ForeignMemory;
 
 use super::binding::Compiled;
@@ -206,7 +206,7 @@ fn describe_gemm(segment: &Segment, call: &GemmCall, sizes: &Sizes) -> Option<(G
         output: matrix(output)?,
         operand_type: left.dtype,
         output_type: output.dtype,
-        tf32: false,
+        tf32: call.format == Format::Tf32,
         bias: bias.as_ref().map(|bias| bias.dtype),
         residual: match residual {
             Some(residual) => Some(matrix(residual)?),
@@ -245,7 +245,7 @@ fn describe_conv(segment: &Segment, call: &ConvCall, sizes: &Sizes) -> Option<(C
         padding_after: padding(1),
         operand_type: input.dtype,
         output_type: output.dtype,
-        tf32: false,
+        tf32: conv.contraction.format == Format::Tf32,
         bias: bias.is_some(),
         residual: residual.is_some(),
         relu: call.activation == Activation::Relu,

@@ -22,3 +22,4 @@ mod variables;
 mod weight_quantization;
 
 mod contexts;
+mod formats;
