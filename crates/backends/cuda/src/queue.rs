@@ -81,6 +81,9 @@ impl SharedQueue {
         let borrow = |&handle: &usize| unsafe { Stream::borrowed(&queue.context, handle) };
         let callers: Vec<Stream> = callers.iter().map(borrow).collect();
         for caller in &callers {
+            if caller.is_capturing()? {
+                return Err(Error::CallerCaptures.into());
+            }
             caller.record(&queue.handover)?;
             queue.stream.wait_for(&queue.handover)?;
         }

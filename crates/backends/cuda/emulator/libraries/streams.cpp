@@ -234,6 +234,13 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
     });
 }
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    return call_in_context(__func__, [&] {
+        *status =
+            is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    });
+}
+
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
     return call_in_context(__func__, [&] {
         *graph = nullptr;

@@ -91,6 +91,12 @@ pub enum Error {
          start the process afresh, as with Python's `spawn` method"
     )]
     Forked,
+    /// The caller's stream is being captured. Its graph would outlive the memory that a run uses.
+    #[error(
+        "schwann cannot run on a stream that is being captured; call it outside `torch.cuda.graph`, \
+         as it makes CUDA graphs of its own"
+    )]
+    CallerCaptures,
     /// NVRTC refused a kernel.
     #[error("NVRTC could not compile a kernel; please report this, with its log:\n{log}")]
     Compile {

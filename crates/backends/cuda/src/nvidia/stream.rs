@@ -195,6 +195,16 @@ impl Stream {
         unsafe { call!(DRIVER, cuStreamSynchronize(self.handle.0)) }
     }
 
+    /// Whether work that is added now would go into a graph.
+    pub fn is_capturing(&self) -> Result<bool, Error> {
+        let _current = self.context.enter()?;
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        // SAFETY: the handle is alive, and the pointer is to a local.
+        unsafe { call!(DRIVER, cuStreamIsCapturing(self.handle.0, &mut status)) }?;
+        Ok(status != none)
+    }
+
     /// Makes a graph of the work that `enqueue` adds to this stream, and runs none of it.
     ///
     /// Meanwhile no thread may wait for this stream, or add other work to it. Other streams are not

@@ -7,6 +7,7 @@ use schwann_cuda::nvidia::{
     Context, DeviceMemory, Error, Event, Function, KernelSource, LaunchConfig, PinnedMemory,
     Stream, cards, compile,
 };
+use schwann_runtime::ForeignMemory;
 
 use crate::Gpu;
 
@@ -258,4 +259,27 @@ fn the_disk_cache_is_used_and_repaired() {
     std::fs::write(damaged, &bytes[..bytes.len() / 2]).unwrap();
     assert_eq!(run("1GB")[1], written[1]);
     assert!(std::fs::read(damaged).unwrap().len() > bytes.len() / 2);
+}
+
+#[test]
+fn a_caller_that_captures_is_refused() {
+    let Some(gpu) = Gpu::open() else { return };
+    let device = schwann_cuda::open(0).unwrap();
+    let memory = gpu.allocate(4);
+    let foreign = ForeignMemory {
+        address: memory.address() as usize,
+        len: memory.len(),
+        stream: gpu.stream.handle(),
+        owner: Box::new(()),
+    };
+    // SAFETY: the memory and the stream outlive the allocation.
+    let allocation = unsafe { device.wrap(foreign) }.unwrap();
+    let capture = gpu.stream.capture(|| {
+        let error = allocation.write(&[1, 2, 3, 4]).unwrap_err().to_string();
+        assert!(error.contains("outside `torch.cuda.graph`"), "{error}");
+        Ok(())
+    });
+    capture.unwrap();
+    allocation.write(&[5, 6, 7, 8]).unwrap();
+    assert_eq!(gpu.download(&memory), [5, 6, 7, 8]);
 }
