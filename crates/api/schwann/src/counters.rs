@@ -24,6 +24,7 @@ impl Model {
                 (WeightFormat::F32, format) => format.name().into(),
                 (weights, _) => format!("{} weights", weights.name()),
             },
+            device: context.device_name(),
             isa: context.machine.isa_name(),
             threads: context.threads(),
             cores: Cores::from_iter(
@@ -37,8 +38,11 @@ impl Model {
         });
         let mut weights = context.meter.charge(MemoryCategory::Weights);
         weights.raise_to(self.resident_weight_bytes());
+        let plan = self.usual.executable.plan();
+        let mut on_gpu = context.meter.charge(MemoryCategory::Gpu);
+        on_gpu.raise_to(Store::bytes_read_at(plan, Location::Device).total());
         Self {
-            _weights: Some(weights),
+            _weights: vec![weights, on_gpu],
             ..self
         }
     }

@@ -51,6 +51,7 @@ mod error;
 #[cfg(feature = "llm")]
 pub mod estimate;
 mod features;
+#[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
 mod gpu;
 pub mod hub;
 mod language;

@@ -46,7 +46,8 @@ pub struct Model {
     pub(crate) fallbacks: Mutex<Fallbacks>,
     pub(crate) defaults: Option<Defaults>,
     pub(crate) batching: Batching,
-    pub(crate) _weights: Option<Charge>,
+    /// Counts the weights on the host and on a GPU.
+    pub(crate) _weights: Vec<Charge>,
     #[cfg(feature = "tasks")]
     pub(crate) tasks: crate::tasks::Tasks,
 }
@@ -347,7 +348,7 @@ impl Model {
             fallbacks,
             defaults: None,
             batching: Batching::default(),
-            _weights: None,
+            _weights: Vec::new(),
         })
     }
 

@@ -31,6 +31,7 @@ impl Collector for Scrape {
             .into_iter()
             .chain(process_families(snapshot))
             .chain(machine_families(snapshot))
+            .chain(card_families(snapshot))
             .chain(total_families(snapshot));
         for family in families {
             family.encode(&mut encoder)?;
@@ -121,6 +122,23 @@ fn machine_families(snapshot: &Snapshot) -> [Family; 2] {
         ("used", snapshot.memory.used_bytes),
     ] {
         memory.add(vec![("kind", kind.into())], bytes as f64);
+    }
+    [busy, memory]
+}
+
+fn card_families(snapshot: &Snapshot) -> [Family; 2] {
+    let mut busy = Family::gauge("gpu_utilization", "Share of the time that a card ran kernels");
+    let mut memory = Family::gauge("gpu_memory_bytes", "Memory of a card");
+    for card in &snapshot.cuda_cards {
+        let labels = vec![("device", format!("cuda:{}", card.index))];
+        for (kind, bytes) in [("total", Some(card.total_bytes)), ("used", card.used_bytes)] {
+            if let Some(bytes) = bytes {
+                memory.add(with_label(labels.clone(), "kind", kind), bytes as f64);
+            }
+        }
+        if let Some(utilization) = card.utilization {
+            busy.add(labels, utilization);
+        }
     }
     [busy, memory]
 }

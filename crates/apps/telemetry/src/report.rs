@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use schwann::system::{
-    self, Memory, MemoryCategory, ModelCounters, ModelInfo, ProcessInfo, RunStatus, Totals,
+    self, CudaCard, Memory, MemoryCategory, ModelCounters, ModelInfo, ProcessInfo, RunStatus, Totals,
 };
 use serde::Serialize;
 
@@ -23,6 +23,8 @@ pub struct Report {
     pub cores: Vec<CoreReport>,
     /// The machine's memory.
     pub memory: Memory,
+    /// NVIDIA's cards.
+    pub cuda_cards: Vec<CudaCard>,
     /// The processes that have models open.
     pub processes: Vec<ProcessReport>,
     /// Sums over all models, including closed ones.
@@ -101,6 +103,7 @@ impl Report {
             period: period.seconds(),
             cores: period.cores(),
             memory: end.memory,
+            cuda_cards: end.cuda_cards.clone(),
             processes: end
                 .counters
                 .processes()
@@ -204,8 +207,14 @@ impl ModelState {
         self.runs.values().sum::<u64>() - self.completed_runs()
     }
 
-    /// The model's memory in all categories.
+    /// The model's memory in all categories, on the host and on its GPU.
     pub fn total_bytes(&self) -> u64 {
         self.memory_bytes.values().sum()
+    }
+
+    /// The device as the option names it, such as `cuda:0`. It is empty for a model of a release
+    /// that does not tell.
+    pub fn device(&self) -> &str {
+        self.info.device.split(' ').next().unwrap_or_default()
     }
 }

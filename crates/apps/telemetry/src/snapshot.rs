@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Instant;
 
-use schwann::system::{self, CoreTime, Counters, Memory, ProcessInfo, ResourceUsage};
+use schwann::system::{self, CoreTime, Counters, CudaCard, Memory, ProcessInfo, ResourceUsage};
 
 /// All counters at one moment.
 #[derive(Debug)]
@@ -15,6 +15,7 @@ pub struct Snapshot {
     pub(crate) processes: Vec<(ProcessInfo, ResourceUsage)>,
     pub(crate) cores: BTreeMap<usize, CoreTime>,
     pub(crate) memory: Memory,
+    pub(crate) cuda_cards: Vec<CudaCard>,
 }
 
 impl Snapshot {
@@ -33,6 +34,7 @@ impl Snapshot {
             processes,
             cores: system::core_times(),
             memory: system::memory(),
+            cuda_cards: system::cuda_cards(),
         })
     }
 

@@ -6,11 +6,11 @@ INCLUDES = nvidia/cu13/include nvidia/cudnn/include triton/backends/nvidia/inclu
 CXXFLAGS = -std=c++17 -O2 -fPIC -fno-semantic-interposition -fno-strict-aliasing -Wall -Wextra \
 	-MMD -MP $(INCLUDES:%=-isystem $(SITE_PACKAGES)/%)
 OBJECTS = $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp libraries/*.cpp))
-LIBRARIES = libcuda.so.1 libnvrtc.so.13 libcublasLt.so.13 libcudnn.so.9
+LIBRARIES = libcuda.so.1 libnvidia-ml.so.1 libnvrtc.so.13 libcublasLt.so.13 libcudnn.so.9
 
 all: $(LIBRARIES:%=$(OUT)/%) $(OUT)/kernel.h
 
-# All four are one file, so that they share the card.
+# All are one file, so that they share the card.
 $(LIBRARIES:%=$(OUT)/%): | $(OUT)/libemulator.so
 	ln -sf libemulator.so $@
 

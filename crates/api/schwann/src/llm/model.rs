@@ -66,7 +66,12 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
 
     let page_count = tokens.div_ceil(PAGE_SIZE);
     let runner = model.clone();
-    let used = Mutex::new(model.context.meter.charge(MemoryCategory::KvCache));
+    let is_on_gpu = model.context.device.is_some();
+    let used = Mutex::new(model.context.meter.charge(if is_on_gpu {
+        MemoryCategory::Gpu
+    } else {
+        MemoryCategory::KvCache
+    }));
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
                         cache: &mut [&mut [u8]],
                         copied: &[PageCopy]| {
@@ -80,6 +85,8 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .filter(|&pages| pages <= page_count)
             .max()
             .unwrap_or(0);
+        // A GPU commits all of them at once.
+        let pages = if is_on_gpu { page_count } else { pages };
         used.lock()
             .unwrap_or_else(PoisonError::into_inner)
             .raise_to(pages * bytes_per_page);

@@ -23,7 +23,7 @@ pub use counters::{
     ResourceUsage, RunStatus, Totals, counters,
 };
 #[cfg(feature = "gpu")]
-pub use gpu::{Gpu, gpus};
+pub use gpu::{CudaCard, Gpu, cuda_cards, cuda_obstacle, gpus};
 pub use machine::{
     CoreTime, Memory, NumaNode, core_times, cpu_name, diagnostic_files, memory, numa_nodes,
 };

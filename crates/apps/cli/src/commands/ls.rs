@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use schwann::system::{self, CoreClaim, Gpu, NumaNode, ProcessInfo, RunStatus, Totals};
+use schwann::system::{self, CoreClaim, CudaCard, Gpu, NumaNode, ProcessInfo, RunStatus, Totals};
 use schwann_telemetry::{ModelState, Snapshot};
 use serde::Serialize;
 
@@ -30,6 +30,8 @@ pub struct Inventory {
     /// The best last.
     instruction_sets: Vec<&'static str>,
     nodes: Vec<NumaNode>,
+    cuda_cards: Vec<CudaCard>,
+    cuda_obstacle: Option<String>,
     gpus: Vec<Gpu>,
     claims: Vec<CoreClaim>,
     processes: Vec<Process>,
@@ -51,12 +53,15 @@ impl Ls {
         if self.json {
             return table::json(&inventory);
         }
-        Ok(table::paragraphs([
+        let parts = [
             inventory.summary(),
             inventory.node_table(),
+            inventory.cuda_table(),
             inventory.gpu_table(),
             inventory.model_table(),
-        ]))
+        ];
+        let parts = parts.into_iter().filter(|part| !part.is_empty());
+        Ok(table::paragraphs(parts))
     }
 }
 
@@ -77,6 +82,8 @@ impl Inventory {
             cpu: system::cpu_name(),
             instruction_sets: system::instruction_sets(),
             nodes: system::numa_nodes(),
+            cuda_cards: report.cuda_cards,
+            cuda_obstacle: system::cuda_obstacle(),
             gpus: system::gpus(),
             claims: system::core_claims(),
             processes: processes.collect(),
@@ -125,6 +132,38 @@ impl Inventory {
         table.lines()
     }
 
+    /// It is empty on a machine without NVIDIA's driver.
+    fn cuda_table(&self) -> Vec<String> {
+        let mut table = Table::new([
+            ("device", Left),
+            ("capability", Left),
+            ("memory", Right),
+            ("used", Right),
+            ("busy", Right),
+            ("name", Left),
+        ]);
+        for card in &self.cuda_cards {
+            let (major, minor) = card.capability;
+            let busy = card.utilization.map(|share| share * 100.0);
+            table.push([
+                format!("cuda:{}", card.index),
+                format!("{major}.{minor}"),
+                table::bytes(card.total_bytes),
+                card.used_bytes.map_or("-".into(), table::bytes),
+                busy.map_or("-".into(), |percent| format!("{percent:.0}%")),
+                card.name.clone(),
+            ]);
+        }
+        let mut lines = Vec::new();
+        if !self.cuda_cards.is_empty() {
+            lines = table.lines();
+        }
+        if let Some(obstacle) = &self.cuda_obstacle {
+            lines.push(format!("CUDA cannot be used: {obstacle}."));
+        }
+        lines
+    }
+
     fn gpu_table(&self) -> Vec<String> {
         if self.gpus.is_empty() {
             return vec!["No GPU has a Vulkan, Metal or DirectX 12 driver.".into()];
@@ -151,6 +190,7 @@ impl Inventory {
         let mut table = Table::new([
             ("pid", Right),
             ("process", Left),
+            ("device", Left),
             ("cores", Left),
             ("threads", Right),
             ("memory", Right),
@@ -164,6 +204,7 @@ impl Inventory {
                 table.push([
                     process.info.pid.to_string(),
                     process_name(&process.info).into(),
+                    model.device().into(),
                     cores_of(model).into(),
                     model.info.threads.to_string(),
                     table::bytes(model.total_bytes()),

@@ -1,5 +1,6 @@
 //! The screen of `schwann top`.
 
+mod cards;
 mod cores;
 mod memory;
 mod models;
@@ -56,14 +57,16 @@ impl Screen {
         let layout = Layout::vertical([
             Constraint::Length(1),
             Constraint::Length(core_rows as u16 + BORDER_HEIGHT),
+            Constraint::Length(cards::height(&report.cuda_cards)),
             Constraint::Length(memory::HEIGHT),
             Constraint::Fill(1),
         ]);
-        let [title, top, middle, bottom] = layout.areas(frame.area());
+        let [title, top, gpus, middle, bottom] = layout.areas(frame.area());
         let [left, right] = Layout::horizontal([Constraint::Fill(1); 2]).areas(middle);
 
         frame.render_widget(self.title(), title);
         cores::draw(frame, top, &report.cores, core_columns);
+        cards::draw(frame, gpus, &report.cuda_cards);
         memory::draw(frame, left, report);
         frame.render_widget(self.chart(), right);
         models::draw(frame, bottom, &report.processes, &mut self.first_row);
@@ -122,6 +125,7 @@ mod tests {
                 period: 1.0,
                 cores,
                 memory,
+                cuda_cards: Vec::new(),
                 processes: Vec::new(),
                 totals,
             });

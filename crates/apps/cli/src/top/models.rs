@@ -15,7 +15,7 @@ pub const NO_MODELS: &str = "No process of this user has a model open.";
 
 const MIN_NAME_WIDTH: u16 = 20;
 /// The heading and the width of each column after the name. A narrow screen drops the last ones.
-const COLUMNS: [(&str, u16); 9] = [
+const COLUMNS: [(&str, u16); 10] = [
     ("runs", 9),
     ("failed", 6),
     ("runs/s", 7),
@@ -25,6 +25,7 @@ const COLUMNS: [(&str, u16); 9] = [
     ("memory", 9),
     ("cores", 9),
     ("precision", 14),
+    ("device", 7),
 ];
 
 type Cells = [String; COLUMNS.len()];
@@ -111,7 +112,7 @@ fn process_cells(process: &ProcessReport) -> Cells {
         .cpu_usage
         .map(|cores| format!("{cores:.1} busy"))
         .unwrap_or_default();
-    ["", "", "", "", "", "", &memory, &cores, ""].map(String::from)
+    ["", "", "", "", "", "", &memory, &cores, "", ""].map(String::from)
 }
 
 fn model_cells(model: &ModelReport) -> Cells {
@@ -130,5 +131,6 @@ fn model_cells(model: &ModelReport) -> Cells {
         text::bytes(model.state.total_bytes()),
         cores_of(&model.state).into(),
         model.state.info.precision.clone(),
+        model.state.device().into(),
     ]
 }

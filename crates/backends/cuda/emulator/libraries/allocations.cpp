@@ -95,6 +95,10 @@ void enqueue_copy(CUstream stream, void* to, const void* from, size_t bytes) {
 
 } // namespace
 
+size_t emulator::allocated_bytes() {
+    return used_device_bytes;
+}
+
 void emulator::check_allocated(const char* what, const void* address, size_t bytes) {
     if (!find(address, bytes)) {
         throw std::runtime_error(std::string(what) + " is not within one allocation");

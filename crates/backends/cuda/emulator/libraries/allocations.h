@@ -13,4 +13,7 @@ void check_allocated(const char* what, const void* address, size_t bytes);
 // if the size is not a multiple of the alignment.
 bool is_overrun(const void* address);
 
+// The bytes that this process has allocated on the card.
+size_t allocated_bytes();
+
 } // namespace emulator

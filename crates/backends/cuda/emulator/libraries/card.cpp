@@ -59,7 +59,8 @@ const Card& emulator::card() {
     static const int capability = std::lround(10 * setting("CUDA_EMULATOR_CAPABILITY", 9.0));
     static const Card card = {capability / 10, capability % 10,
                               (size_t)setting("CUDA_EMULATOR_MEMORY", 4ull << 30),
-                              (int)setting("CUDA_EMULATOR_DRIVER", 13000)};
+                              (int)setting("CUDA_EMULATOR_DRIVER", 13000),
+                              (unsigned)setting("CUDA_EMULATOR_BUSY", 0)};
     return card;
 }
 
@@ -104,6 +105,13 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
     return call<CUresult>(__func__, [&] {
         require_device(device);
         snprintf(name, length, "Emulated GPU");
+    });
+}
+
+CUresult cuDeviceGetPCIBusId(char* id, int length, CUdevice device) {
+    return call<CUresult>(__func__, [&] {
+        require_device(device);
+        snprintf(id, length, "%s", BUS_ID);
     });
 }
 

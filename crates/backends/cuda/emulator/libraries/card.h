@@ -13,12 +13,15 @@ struct Card {
     int minor;
     size_t memory_bytes;
     int driver_version;
+    unsigned busy_percent;
 
     // The most shared memory that a block can opt in to.
     size_t shared_bytes() const;
 };
 
 const Card& card();
+
+inline constexpr char BUS_ID[] = "0000:3B:00.0";
 
 // Refuses with `status` unless the context is current on this thread.
 void require_context(int status);

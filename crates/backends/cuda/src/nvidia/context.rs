@@ -1,7 +1,7 @@
 //! The cards, and the primary context of each.
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::sync::{Arc, OnceLock};
 use std::{process, ptr};
 
@@ -33,6 +33,19 @@ pub struct Card {
     pub total_memory: u64,
     /// The most bytes of shared memory that a block can opt in to.
     pub shared_memory_per_block: u32,
+}
+
+impl Card {
+    /// Fails if the kernels do not run on this card.
+    pub fn check_capability(&self) -> Result<(), Error> {
+        if self.capability < OLDEST_CAPABILITY {
+            return Err(Error::CardTooOld {
+                name: self.name.clone(),
+                capability: self.capability,
+            });
+        }
+        Ok(())
+    }
 }
 
 /// The cards that the driver shows, including those too old to open. This creates no context.
@@ -88,6 +101,21 @@ fn device(index: usize) -> Result<sys::CUdevice, Error> {
     // SAFETY: the pointer is to a local.
     unsafe { call!(DRIVER, cuDeviceGet(&mut device, index as i32)) }?;
     Ok(device)
+}
+
+/// The card's address on the PCI bus, such as `0000:3B:00.0`.
+pub(super) fn bus_id(index: usize) -> Result<CString, Error> {
+    let device = device(index)?;
+    let mut text = [0_u8; 32];
+    let len = text.len() as i32;
+    // SAFETY: the buffer is as long as is said.
+    unsafe {
+        call!(
+            DRIVER,
+            cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), len, device)
+        )
+    }?;
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().into())
 }
 
 fn describe(index: usize) -> Result<Card, Error> {
@@ -147,12 +175,7 @@ impl Context {
             return Ok(context.clone());
         }
         let card = describe(index)?;
-        if card.capability < OLDEST_CAPABILITY {
-            return Err(Error::CardTooOld {
-                name: card.name,
-                capability: card.capability,
-            });
-        }
+        card.check_capability()?;
         let device = device(index)?;
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a local.

@@ -16,7 +16,7 @@ pub enum Error {
     /// The driver is older than CUDA 13.0.
     #[error(
         "NVIDIA's driver supports CUDA {}.{}, but schwann needs 13.0; install version 580 or later \
-         of the driver, or use `--device gpu`, which runs on Vulkan",
+         of the driver, or run on Vulkan with the device `gpu:N` that `schwann ls` lists",
         version / 1000,
         version % 1000 / 10
     )]
@@ -48,8 +48,8 @@ pub enum Error {
     },
     /// The card is older than Ampere.
     #[error(
-        "{name} has compute capability {}.{}, but schwann's CUDA kernels need 8.0 or later; use \
-         `--device gpu`, which runs on Vulkan",
+        "{name} has compute capability {}.{}, but schwann's CUDA kernels need 8.0 or later; run on \
+         Vulkan with the device `gpu:N` that `schwann ls` lists",
         capability.0,
         capability.1
     )]

@@ -29,6 +29,8 @@ pub struct ModelInfo {
     pub name: String,
     /// The precision that it computes in.
     pub precision: String,
+    /// `cpu`, or a GPU with its number and name.
+    pub device: String,
     /// The instruction set that its kernels use.
     pub isa: String,
     /// The most threads that work for it at once.
@@ -74,14 +76,17 @@ pub enum MemoryCategory {
     KvCache,
     /// The temporaries that are kept between runs.
     Scratch,
+    /// The weights and the KV cache in a GPU's memory. The other categories are the host's.
+    Gpu,
 }
 
 impl MemoryCategory {
     /// Every category, with its name in metrics and JSON.
-    pub const NAMES: [(Self, &str); 3] = [
+    pub const NAMES: [(Self, &str); 4] = [
         (Self::Weights, "weights"),
         (Self::KvCache, "kv_cache"),
         (Self::Scratch, "scratch"),
+        (Self::Gpu, "gpu"),
     ];
 }
 

@@ -23,7 +23,7 @@ use super::plans::PlanCache;
 use super::{Context, Error, Stream};
 
 // cuDNN finds its own sub-libraries, which lie beside it.
-static CUDNN: Library = Library::new(
+pub(super) static CUDNN: Library = Library::new(
     ["libcudnn.so.9", "cudnn64_9.dll"],
     &[],
     |function, status| {
