@@ -66,9 +66,19 @@ impl Mirror {
         self.latest = Latest::Host;
     }
 
-    /// Makes a [copy](Allocation::copy_within) on the device. The host has to make it in its memory
-    /// too, unless the state [is on the device](Self::is_on_device).
-    pub fn copy_within(&mut self, pairs: &[[usize; 2]], len: usize) -> Result<(), RunError> {
+    /// Makes a [copy](Allocation::copy_within) on the device, and in the `host`'s memory unless
+    /// that is out of date.
+    pub fn copy_within(
+        &mut self,
+        host: &mut [u8],
+        pairs: &[[usize; 2]],
+        len: usize,
+    ) -> Result<(), RunError> {
+        if !self.is_on_device() {
+            for &[from, to] in pairs {
+                host.copy_within(from..from + len, to);
+            }
+        }
         self.copy
             .iter()
             .try_for_each(|copy| copy.copy_within(pairs, len))

@@ -126,7 +126,9 @@ impl Engine {
             (None, Some(_)) => Err(Error::NoSource),
             (Some(_), None) => Err(Error::NoEncoder),
             _ => Ok(self
-                .requests.table.lock()
+                .requests
+                .table
+                .lock()
                 .scheduler
                 .logits(source.unwrap_or_default(), tokens)?),
         }

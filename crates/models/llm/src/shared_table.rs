@@ -76,7 +76,9 @@ impl SharedTable {
         };
         let mut outbox = self
             .step_ended
-            .wait_while(self.outbox(), |outbox| outbox.is_stepping && has_no_news(outbox))
+            .wait_while(self.outbox(), |outbox| {
+                outbox.is_stepping && has_no_news(outbox)
+            })
             .unwrap_or_else(PoisonError::into_inner);
         if has_no_news(&outbox) {
             outbox.is_stepping = true;

@@ -21,7 +21,7 @@ fn bigram_model(table: Vec<f32>) -> Graph {
     let builder = Builder::new();
     let input = |name, size| builder.input(name, Type::new(DType::I64, [Dim::symbol(size)]));
     let last = input("tokens", "T").gather(0, input("wanted", "R"));
-    let table = builder.constant(Tensor::new(&[DISTINCT, VOCAB_SIZE], table).unwrap());
+    let table = builder.constant(Tensor::new(&[DISTINCT, table.len() / DISTINCT], table).unwrap());
     let row = last - last / DISTINCT as f64 * DISTINCT as f64;
     builder.output("logits", table.gather(0, row));
     builder.finish().unwrap()
@@ -61,7 +61,7 @@ fn engine(table: &[f32], has_head: bool) -> (Engine, Arc<AtomicUsize>) {
     };
     let model_config = ModelConfig {
         context_length: 64,
-        vocab_size: VOCAB_SIZE,
+        vocab_size: table.len() / DISTINCT,
         ..ModelConfig::default()
     };
     let cache = KvCacheConfig {
@@ -126,6 +126,40 @@ fn the_head_gives_the_tokens_of_the_host_without_any_logits() {
     assert_eq!(downloaded_rows(&random_table(), &requests[..2]), 0);
 }
 
+fn top_k(count: usize, top_p: Option<f32>, min_p: Option<f32>) -> SamplingParams {
+    SamplingParams {
+        top_k: Some(count),
+        ..sampling(4.0, top_p, min_p)
+    }
+}
+
+#[test]
+fn top_k_keeps_ties_and_leaves_other_rows_alone() {
+    let requests = [
+        top_k(1, None, None),
+        top_k(20, None, None),
+        sampling(4.0, None, None),
+        top_k(64, Some(0.9), None),
+        top_k(50, Some(0.9), Some(0.7)),
+    ];
+    assert_eq!(downloaded_rows(&random_table(), &requests), 0);
+    assert_eq!(
+        downloaded_rows(&random_table(), &[top_k(65, None, None)]),
+        12
+    );
+}
+
+#[test]
+fn top_k_finds_its_tokens_among_more_blocks_than_it_keeps() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let table: Vec<f32> = (0..DISTINCT * 9000).map(|_| random.f32()).collect();
+    let brief = |count| SamplingParams {
+        max_tokens: Some(2),
+        ..top_k(count, None, None)
+    };
+    assert_eq!(downloaded_rows(&table, &[brief(64), brief(3)]), 0);
+}
+
 #[test]
 fn a_nucleus_that_all_draws_miss_is_sampled_from_the_logits() {
     let rows = downloaded_rows(&random_table(), &[sampling(9.0, Some(0.05), None)]);
@@ -153,6 +187,7 @@ fn logits_that_are_not_finite_follow_the_rules_of_the_host() {
         sampling(0.0, None, None),
         sampling(1.0, None, None),
         sampling(1.0, Some(0.9), None),
+        top_k(5, None, None),
     ];
     let mut table = random_table();
     table[7 * VOCAB_SIZE + 200] = f32::NAN;

@@ -101,12 +101,13 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             copied: copied.to_vec(),
         };
         let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
-        let tensors = mirrors.iter_mut().zip(&*cache);
-        for ((mirror, size), bytes) in tensors.filter(|_| !copied.is_empty()) {
-            let pages = bytes.len() / page_bytes(&[*size]).max(1);
-            mirror
-                .copy_within(&size.copy_offsets(pages, copied), size.page_bytes)
-                .map_err(|error| error.to_string())?;
+        if is_on_gpu && !copied.is_empty() {
+            for ((mirror, size), bytes) in mirrors.iter_mut().zip(&mut *cache) {
+                let pages = bytes.len() / page_bytes(&[*size]).max(1);
+                mirror
+                    .copy_within(bytes, &size.copy_offsets(pages, copied), size.page_bytes)
+                    .map_err(|error| error.to_string())?;
+            }
         }
         let (mut state, mut mirrors): (Vec<_>, Vec<_>) = cache
             .iter_mut()

@@ -115,7 +115,7 @@ fn state_stays_on_the_device_until_it_is_fetched() {
         [6.0, 7.0]
     );
     assert_eq!(bytemuck::cast::<_, [f32; 4]>(host), [0.0, 0.0, 0.0, 5.0]);
-    mirror.copy_within(&[[0, 4], [4, 8]], 4).unwrap();
+    mirror.copy_within(&mut host, &[[0, 4], [4, 8]], 4).unwrap();
     mirror.fetch(&mut host).unwrap();
     assert_eq!(bytemuck::cast::<_, [f32; 4]>(host), [2.0, 2.0, 2.0, 5.0]);
     host.fill(0);

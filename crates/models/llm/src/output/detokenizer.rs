@@ -223,7 +223,10 @@ mod tests {
             ..ModelConfig::default()
         };
         let tokenizer = Arc::new(Tokenizer::parse(&file.to_string(), &config).unwrap());
-        assert_eq!([4, 5, 7].map(|token| tokenizer.whole_text(token)), [Some("é"), None, None]);
+        assert_eq!(
+            [4, 5, 7].map(|token| tokenizer.whole_text(token)),
+            [Some("é"), None, None]
+        );
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..300 {
             let tokens: Vec<u32> = (0..8).map(|_| random.u32(..8)).collect();

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use fastrand::Rng;
 
 use super::Scores;
-use super::head::{Draws, Method};
+use super::head::{Draws, MAX_TOP_K, Method};
 use super::scores::NEGLIGIBLE;
 use crate::{Error, Logprob, SamplingParams};
 
@@ -91,7 +91,7 @@ impl Sampler {
         let Some(temperature) = self.temperature else {
             return Some(Method::Greedy);
         };
-        if self.top_k.is_some() {
+        if self.top_k.is_some_and(|count| count > MAX_TOP_K) {
             return None;
         }
         let min_p_floor = self.min_p.map_or(f32::MIN, f32::ln);
@@ -99,6 +99,7 @@ impl Sampler {
         let draws = Draws {
             inverse_temperature: temperature.recip().min(f32::MAX),
             floor: temperature * min_p_floor.max(NEGLIGIBLE * LN_2),
+            top_k: self.top_k,
             quantiles: std::array::from_fn(|_| ahead.quantile() as f32),
         };
         Some(match self.top_p {

@@ -83,7 +83,7 @@ impl Scheduler {
                 to: self.allocator.allocate(),
             };
             sequence.page_table[index] = copy.to;
-            // A device holds the only keys and values, so the host's memory stays untouched.
+            // On a device, `forward` copies the page wherever its keys and values are.
             if self.device.is_none() {
                 self.kv_cache.copy_page(copy);
             }

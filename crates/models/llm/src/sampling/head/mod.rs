@@ -10,6 +10,7 @@
 
 mod graph;
 
+use graph::FIRST_QUANTILE;
 pub use graph::with_sampling_head;
 use schwann_ir::{DType, Tensor};
 
@@ -18,13 +19,17 @@ use super::Sampler;
 /// How many times the head draws a token under top-p. All are rejected for at most 0.02% of the
 /// tokens if `top_p` is 0.9, and 3% if it is 0.5.
 pub const DRAWS: usize = 3;
+/// The largest top-k that the head follows. Models recommend from 20 to 64.
+pub const MAX_TOP_K: usize = 64;
 
 /// `int64[rows]`: the rows whose logits are downloaded.
 const WHOLE_ROWS: &str = "sampling.whole_rows";
 /// `bool[0, rows]`: has no data. Its shape gives the rows of [`Method::Greedy`].
 const GREEDY_ROWS: &str = "sampling.greedy_rows";
-/// `float32[rows, 2 + DRAWS]`: the fields of each row's [`Draws`], in order.
+/// `float32[rows, 3 + DRAWS]`: the fields of each row's [`Draws`], in order.
 const DRAW_SETTINGS: &str = "sampling.draws";
+/// `bool[0, rows]`: its shape gives the rows that follow their top-k.
+const TOP_K_ROWS: &str = "sampling.top_k_rows";
 /// `bool[0, rows]`: its shape gives the rows that get all [`DRAWS`], and not only the first.
 const NUCLEUS_ROWS: &str = "sampling.nucleus_rows";
 
@@ -38,12 +43,23 @@ pub enum Method {
     Nucleus(Draws),
 }
 
+impl Method {
+    fn draws(&self) -> Option<&Draws> {
+        match self {
+            Self::Greedy => None,
+            Self::Draw(draws) | Self::Nucleus(draws) => Some(draws),
+        }
+    }
+}
+
 /// The distribution to draw from, and the random numbers.
 #[derive(Default)]
 pub struct Draws {
     pub inverse_temperature: f32,
     /// The lowest logit that may be drawn, less the largest.
     pub floor: f32,
+    /// At most [`MAX_TOP_K`].
+    pub top_k: Option<usize>,
     pub quantiles: [f32; DRAWS],
 }
 
@@ -56,31 +72,33 @@ pub struct Sampled {
 
 /// The inputs of the head, for a run whose rows of logits have these `methods`. The logits of
 /// `whole_rows` are downloaded.
-pub fn inputs(methods: &[Option<Method>], whole_rows: Vec<i64>) -> [(&'static str, Tensor); 4] {
+pub fn inputs(methods: &[Option<Method>], whole_rows: Vec<i64>) -> [(&'static str, Tensor); 5] {
     let rows_if = |is_for_part: fn(&Method) -> bool| {
         let is_used = methods.iter().flatten().any(is_for_part);
         if is_used { methods.len() } else { 0 }
     };
     let greedy_rows = rows_if(|method| matches!(method, Method::Greedy));
-    let draw_rows = rows_if(|method| matches!(method, Method::Draw(_) | Method::Nucleus(_)));
+    let draw_rows = rows_if(|method| method.draws().is_some());
+    let top_k_rows = rows_if(|method| method.draws().is_some_and(|draws| draws.top_k.is_some()));
     let nucleus_rows = rows_if(|method| matches!(method, Method::Nucleus(_)));
 
+    let unused = Draws::default();
     let mut settings = Vec::new();
     for method in &methods[..draw_rows] {
-        let draws = match method {
-            Some(Method::Draw(draws) | Method::Nucleus(draws)) => draws,
-            _ => &Draws::default(),
-        };
-        settings.extend([draws.inverse_temperature, draws.floor]);
+        let draws = method.as_ref().and_then(Method::draws).unwrap_or(&unused);
+        let top_k = draws.top_k.map_or(f32::MAX, |count| count as f32);
+        settings.extend([draws.inverse_temperature, draws.floor, top_k]);
         settings.extend(draws.quantiles);
     }
-    let settings = Tensor::new(&[draw_rows, 2 + DRAWS], settings).expect("all rows are filled");
+    let settings =
+        Tensor::new(&[draw_rows, FIRST_QUANTILE + DRAWS], settings).expect("all rows are filled");
     let whole_rows = Tensor::new(&[whole_rows.len()], whole_rows).expect("it is a vector");
     let size = |rows| Tensor::from_ints(DType::Bool, &[0, rows], []);
     [
         (WHOLE_ROWS, whole_rows),
         (GREEDY_ROWS, size(greedy_rows)),
         (DRAW_SETTINGS, settings),
+        (TOP_K_ROWS, size(top_k_rows)),
         (NUCLEUS_ROWS, size(nucleus_rows)),
     ]
 }
@@ -93,7 +111,8 @@ pub struct Outputs {
     first_draws: Vec<i32>,
     /// [`DRAWS`] tokens for each row.
     nucleus_draws: Vec<i32>,
-    /// For each row, the weight of all tokens, and of those that are likelier than each draw.
+    /// For each row, the weight of the tokens that top-k keeps, and of those that are likelier than
+    /// each draw.
     nucleus_weights: Vec<f32>,
 }
 
