@@ -124,7 +124,9 @@ def test_the_device_samples_the_tokens_of_the_cpu(llm):
 def test_the_padding_of_a_batch_changes_no_answer(name):
     prompts, settings = [list(range(3, 4 + 2 * n)) for n in range(5)], {"max_tokens": 4, "ignore_eos": True}
     on_cpu, on_gpu = (
-        schwann.LLM(CHECKPOINTS / name, device=device, check_nan=True).generate_batch(prompts, temperature=0, **settings)
+        schwann.LLM(CHECKPOINTS / name, device=device, check_nan=True).generate_batch(
+            prompts, temperature=0, **settings
+        )
         for device in ["cpu", GPU]
     )
     assert [answer.token_ids for answer in on_gpu] == [answer.token_ids for answer in on_cpu]
@@ -135,7 +137,7 @@ def test_bf16_arithmetic_gets_a_bf16_cache_that_no_artifact_keeps():
     graphs = {
         device: commands.succeeds("inspect", "llama.schwann", "--graph", "--device", device) for device in ["cpu", GPU]
     }
-    assert "cache.0.keys\": bfloat16" in graphs[GPU] and "cache.0.keys\": float32" in graphs["cpu"]
+    assert 'cache.0.keys": bfloat16' in graphs[GPU] and 'cache.0.keys": float32' in graphs["cpu"]
     assert "sampling" not in graphs["cpu"]
     logits = schwann.LLM("llama.schwann", device=GPU).logits(IDS["tokens"])
     assert error(logits, np.load(CHECKPOINTS / "llama" / "logits.npy")) < 2e-2

@@ -127,7 +127,10 @@ fn machine_families(snapshot: &Snapshot) -> [Family; 2] {
 }
 
 fn card_families(snapshot: &Snapshot) -> [Family; 2] {
-    let mut busy = Family::gauge("gpu_utilization", "Share of the time that a card ran kernels");
+    let mut busy = Family::gauge(
+        "gpu_utilization",
+        "Share of the time that a card ran kernels",
+    );
     let mut memory = Family::gauge("gpu_memory_bytes", "Memory of a card");
     for card in &snapshot.cuda_cards {
         let labels = vec![("device", format!("cuda:{}", card.index))];

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use schwann::system::{
-    self, CudaCard, Memory, MemoryCategory, ModelCounters, ModelInfo, ProcessInfo, RunStatus, Totals,
+    self, CudaCard, Memory, MemoryCategory, ModelCounters, ModelInfo, ProcessInfo, RunStatus,
+    Totals,
 };
 use serde::Serialize;
 
