@@ -37,7 +37,7 @@ fn layer(format: Format, [k_len, columns]: [usize; 2], is_symbolic: bool) -> Sam
 /// The kernels that the card runs for `sample`, and the relative distance from the CPU's result.
 fn compare_with_cpu(sample: &Sample) -> (Vec<String>, f64) {
     let floats = |outputs: Vec<Datum>| outputs[0].tensor().unwrap().floats();
-    let cpu = sample.executable(Isa::available().pop().unwrap().machine(1).into());
+    let cpu = sample.executable(Isa::available().pop().unwrap().machine(1));
     let expected = floats(cpu.run(&sample.inputs, &sample.sizes).unwrap());
 
     let mut times = Vec::new();
