@@ -3,6 +3,8 @@
 use schwann_ir::ops::{BinaryFn, ScanReduction, UnaryFn, Update};
 use schwann_ir::{DType, Graph, Node, Op};
 
+use crate::shaders::can_sort;
+
 /// What the generic kernels need of a GPU for some nodes.
 #[derive(Clone, Copy)]
 pub struct Features {
@@ -37,6 +39,7 @@ impl Features {
             Op::Scatter(scatter) => {
                 scatter.update == Update::Replace || self.can_accumulate(result)
             }
+            Op::ArgSort(_) => can_sort(graph.ty(node.operands[0]).dtype),
             Op::SizeValues(_) => result == DType::I64,
             Op::Random(_) => self.int64,
             Op::Gather(_) | Op::Iota(_) | Op::Dequantize(_) => true,

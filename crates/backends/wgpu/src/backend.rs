@@ -2,7 +2,6 @@
 
 use schwann_compiler::lower::{Epilogue, SegmentBuilder};
 use schwann_compiler::{Backend, EpilogueCandidate, Precision};
-use schwann_gpu::shaders::can_sort;
 use schwann_ir::ops;
 use schwann_ir::{DType, Graph, Node, Op, Type};
 use schwann_plan::{Format, View};
@@ -41,9 +40,6 @@ impl Backend for Capabilities {
     }
 
     fn supports(&self, graph: &Graph, node: &Node) -> bool {
-        if let Op::ArgSort(_) = node.op {
-            return can_sort(graph.ty(node.operands[0]).dtype);
-        }
         let features = schwann_gpu::Features {
             int64: self.int64,
             accurate_builtins: false,

@@ -669,7 +669,7 @@ fn gather() {
     for_each_case("gather", 120, |case| {
         let mut shape = any_shape(case, &[3, 9, 33]);
         let axis = case.rng.borrow_mut().usize(..shape.len());
-        shape[axis] = case.dim(5);
+        shape[axis] = case.dim(case.pick(&[5, 8]));
         let x = case.tensor(case.pick(&[DType::F32, DType::Bool, DType::I64]), &shape);
         let index_shape = if case.flip() {
             any_shape(case, &[3, 9])

@@ -14,7 +14,7 @@ pub(crate) use conv::{ConvCall, suits_cudnn};
 pub(crate) use epilogue::LibraryEpilogue;
 pub(crate) use kernel::{HandWritten, Kernel, Texts};
 pub(crate) use matmul::{GemmCall, MatrixAxes, suits_cublas};
-use schwann_gpu::shaders::{Shader, SizeLimit, Target, shaders};
+use schwann_gpu::shaders::{self, Shader, SizeLimit, Target, shaders};
 use schwann_ir::{DType, Dim, Sizes, Type};
 use schwann_plan::{Compute, Format, Segment, Step, Storage, View};
 
@@ -112,9 +112,18 @@ impl<'a> Generator<'a> {
     }
 
     /// The variants that are generic kernels.
-    fn generic(&self, compute: &Compute, operands: &[View]) -> Vec<Variant> {
-        let all = shaders(TARGET, compute, operands).into_iter();
-        all.map(|shader| self.variant(shader, None)).collect()
+    fn generic(&mut self, compute: &Compute, operands: &[View]) -> Vec<Variant> {
+        let all = shaders::variants(TARGET, compute, operands, &mut |ty| self.scratch(ty));
+        let variants = all.into_iter().map(|own| {
+            let passes = own.passes.into_iter();
+            Variant {
+                name: own.name,
+                limit: own.limit,
+                operations: passes.map(|pass| self.operation(pass, None)).collect(),
+                multiply_adds: own.multiply_adds,
+            }
+        });
+        variants.collect()
     }
 
     /// The generic kernel that suits all sizes.

@@ -17,7 +17,7 @@ pub(super) fn gather(mut writer: Writer, operands: &[View]) -> Shader {
     let rank = coalesce(&mut [&mut output, &mut table, &mut indices], own_axes);
     // A vector comes from one entry.
     let width = if indices.repeats(rank - 1) {
-        vector_width([&output, &table])
+        vector_width([&output])
     } else {
         1
     };

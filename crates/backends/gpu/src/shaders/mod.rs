@@ -27,7 +27,7 @@ pub use matmul::Gemm;
 use schwann_ir::Dim;
 use schwann_plan::{Compute, Expression, View, row_major};
 pub use shader::{Grid, Load, Shader, SizeLimit, Uniform, bits_type};
-pub use sort::can_sort;
+pub(crate) use sort::can_sort;
 pub use variant::{Scratch, Variant, variants};
 use writer::wgsl;
 pub use writer::{Writer, raw};
