@@ -119,6 +119,9 @@ impl Texts {
         let mut bounds = first.shader.threads.to_string();
         if hand_written.resident_blocks > 0 {
             _ = write!(bounds, ", {}", hand_written.resident_blocks);
+        } else if first.hand_written.is_none() && !first.shader.multiply_adds.is(0) {
+            // Otherwise the compiler spills a few registers to fit one more block.
+            bounds += ", 1";
         }
         _ = writeln!(
             text,

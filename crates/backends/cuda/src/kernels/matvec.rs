@@ -97,6 +97,7 @@ impl Generator<'_> {
             files: vec![include_str!("cu/matvec.cu")],
             call: "matvec(*this, block, thread);".into(),
             waits: true,
+            resident_blocks: tune("RESIDENT", 0),
             ..HandWritten::default()
         };
         kernel.half_type(operand_dtype(contraction.format));

@@ -230,6 +230,8 @@ impl Dnn {
     }
 
     fn make_plan(&self, convolution: &Convolution) -> Result<Option<ConvolutionPlan>, Error> {
+        /// Some engines ask for gigabytes, to lay out all windows.
+        const MOST_WORKSPACE_BYTES: i64 = 1 << 30;
         let _current = self.context.enter()?;
         let handle = self.handle.lock();
         let mut descriptors = Descriptors::default();
@@ -250,6 +252,9 @@ impl Dnn {
                 };
                 let workspace_bytes =
                     execution.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)?;
+                if workspace_bytes > MOST_WORKSPACE_BYTES {
+                    continue;
+                }
                 let execution_handle = Handle(execution.handle());
                 descriptors.keep(config);
                 descriptors.keep(execution);
@@ -362,6 +367,10 @@ fn candidates(
             candidates.push((engine, config));
         }
     }
+    if crate::tune("SORT", 1) == 1 {
     candidates.sort_by_key(|(engine, _)| engine.needs_compiling);
+    }
+    let skip = crate::tune("CONV", 0).min(candidates.len().saturating_sub(1));
+    candidates.rotate_left(skip);
     Ok(candidates)
 }
