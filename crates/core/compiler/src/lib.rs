@@ -33,7 +33,7 @@ mod widen;
 pub use backend::{Backend, Backends, EpilogueCandidate};
 pub use batch::BatchIndependence;
 pub use hoist::frozen_buffers;
-pub use passes::{optimize, simplify};
+pub use passes::{optimize, optimize_for_device, simplify};
 pub use precision::{Layer, Precision, weight_behind};
 use schwann_ir::{Expr, Graph, Op, Type};
 pub use schwann_plan::Format;

@@ -56,11 +56,10 @@ impl ExecutionContext {
         }
     }
 
-    /// `graph` after the passes that pay here. A device would have to stop to learn how much of a
-    /// batch is padding, so it computes the padding too.
+    /// `graph` after the passes that pay here.
     pub fn optimize(&self, graph: &Graph) -> Result<Graph, TypeError> {
         if self.device.is_some() {
-            schwann_compiler::simplify(graph)
+            schwann_compiler::optimize_for_device(graph)
         } else {
             schwann_compiler::optimize(graph)
         }

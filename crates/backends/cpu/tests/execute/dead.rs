@@ -4,6 +4,7 @@ use schwann_compiler::optimize;
 use schwann_ir::ops::{self, BinaryFn, Comparison, EmptyRows, Reduction, Sequences};
 use schwann_ir::{DType, Dim, Expr, Graph, Op, Tensor};
 
+use crate::contexts;
 use crate::harness::{Case, Sample};
 
 const HEADS: i64 = 2;
@@ -123,7 +124,7 @@ fn check(
     rows: Option<[&str; 8]>,
     head: impl for<'g> Fn(&'g Case, Expr<'g>, Expr<'g>) -> Expr<'g> + Copy,
 ) {
-    for seed in 0..40 {
+    for seed in contexts::seeds(40) {
         let sample = encoder(seed, head);
         sample.check(&format!("seed {seed}"));
         let found = matmuls(&optimize(&sample.graph).unwrap());

@@ -60,7 +60,7 @@ fn is_excused(plan: &Plan) -> bool {
         .iter()
         .any(|own| matches!(own, Statement::Dynamic { .. }))
         || steps
-            .any(|step| ["argsort", "non_max_suppression"].contains(&step.compute.name().as_str()))
+            .any(|step| step.compute.name() == "non_max_suppression")
 }
 
 pub fn counterpart(kernel: &str) -> &str {

@@ -4,6 +4,8 @@
 
 #[path = "../../../cpu/tests/execute/control.rs"]
 mod control;
+#[path = "../../../cpu/tests/execute/dead.rs"]
+mod dead;
 #[path = "../../../cpu/tests/execute/harness.rs"]
 mod harness;
 #[path = "../../../cpu/tests/execute/kernels.rs"]

@@ -14,6 +14,7 @@ mod polynomial;
 mod softmax;
 mod swish;
 
+use dead::LiveCounts;
 use schwann_ir::ops::BinaryFn;
 use schwann_ir::{Expr, Graph, TypeError};
 
@@ -42,8 +43,18 @@ const RULES: &[Rule] = &[
 /// Simplifies `graph`, recovers its composites and leaves out its dead work. Results may change by
 /// rounding.
 pub fn optimize(graph: &Graph) -> Result<Graph, TypeError> {
+    optimize_with(graph, LiveCounts::Exact)
+}
+
+/// As [`optimize`], for a device, where each new shape takes long to prepare. A little of a batch's
+/// padding is kept, so that shapes repeat.
+pub fn optimize_for_device(graph: &Graph) -> Result<Graph, TypeError> {
+    optimize_with(graph, LiveCounts::Bucketed)
+}
+
+fn optimize_with(graph: &Graph, counts: LiveCounts) -> Result<Graph, TypeError> {
     let settled = graph.rewrite(&settle)?;
-    dead::skip(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
+    dead::skip(&settled, counts)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
 }
 
 /// Optimizes `graph` for training: as [`optimize`] does, but it keeps padding tokens, whose removal

@@ -10,11 +10,12 @@ mod tokens;
 
 use schwann_ir::{Builder, Expr, Graph, Node, TypeError, Value};
 pub(super) use slices::move_up as move_slices_up;
+pub(super) use tokens::LiveCounts;
 
 /// `graph` without its dead work, or `None` if it has none. Regions stay as they are.
-pub(super) fn skip(graph: &Graph) -> Result<Option<Graph>, TypeError> {
+pub(super) fn skip(graph: &Graph, counts: LiveCounts) -> Result<Option<Graph>, TypeError> {
     let sliced = slices::move_up(graph)?;
-    let Some(packed) = padding::pack(sliced.as_ref().unwrap_or(graph))? else {
+    let Some(packed) = padding::pack(sliced.as_ref().unwrap_or(graph), counts)? else {
         return Ok(sliced);
     };
     // What is unpacked only to be sliced needs no unpacking.

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use schwann_ir::ops::{Attention, BinaryFn, Comparison, Reduction, Sequences, Slice, UnaryFn};
 use schwann_ir::{Builder, DType, Dim, Expr, Graph, Node, Op, TypeError, Value};
 
-use super::tokens::{Axes, LiveTokens};
+use super::tokens::{Axes, LiveCounts, LiveTokens};
 use super::{Copies, Demand, demands};
 use crate::axes::{as_slice, repeats, resized, sources};
 
@@ -24,7 +24,7 @@ enum TokenReader {
 }
 
 /// `graph` on packed tokens, or `None` unless some attention has dead queries.
-pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
+pub(super) fn pack(graph: &Graph, counts: LiveCounts) -> Result<Option<Graph>, TypeError> {
     let Some(batch) = Batch::of(graph) else {
         return Ok(None);
     };
@@ -72,7 +72,7 @@ pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
         .into_iter()
         .reduce(|a, b| a.binary(BinaryFn::Or, b))
         .expect("an attention reads some");
-    let tokens = LiveTokens::new(live, batch.unused_symbol());
+    let tokens = LiveTokens::new(counts.apply(live), batch.unused_symbol());
 
     for (node, demand) in late {
         builder.set_origin(node.origin.clone());

@@ -1,11 +1,38 @@
 //! Converts between a padded batch and its live tokens. Packed, a batch is one sequence that holds
 //! them all.
 
-use schwann_ir::ops::{Attention, NonZero, Reduction, Sequences, Transpose};
+use schwann_ir::ops::{Attention, BinaryFn, Comparison, NonZero, Reduction, Sequences, Transpose};
 use schwann_ir::{DType, Dim, Expr};
 
 /// The batch axis and the sequence axis of a value. It may lack one, if it repeats along the other.
 pub(super) type Axes = [Option<usize>; 2];
+
+/// The numbers of live tokens that a padded shape can have.
+#[derive(Clone, Copy)]
+pub(crate) enum LiveCounts {
+    Exact,
+    /// One of a few, for which some dead tokens count as live. Attention still hides those.
+    Bucketed,
+}
+
+impl LiveCounts {
+    /// `is_live`, with as many more tokens as make its count one of these.
+    pub(super) fn apply(self, is_live: Expr<'_>) -> Expr<'_> {
+        const BUCKETS: usize = 16;
+        if let Self::Exact = self {
+            return is_live;
+        }
+        let all = is_live.ty().count();
+        let bucket = all.floor_div(&BUCKETS.into()) + Dim::ONE;
+        let bucket = is_live.builder().size(&bucket);
+        let ones = is_live.cast(DType::I64).reshape(&[all]);
+        let count = ones.reduce(Reduction::Sum, &[0]);
+        let missing = (count + bucket - 1.0) / bucket * bucket - count;
+        let dead_so_far = (ones.scalar(1.0) - ones).cumsum(0);
+        let is_added = dead_so_far.compare(Comparison::AtMost, missing);
+        is_live.binary(BinaryFn::Or, is_added.reshape(&is_live.shape()))
+    }
+}
 
 /// The live tokens of a batch.
 pub(super) struct LiveTokens<'g> {
