@@ -59,7 +59,10 @@ impl Gpu {
     }
 }
 
-fn get_or_load<T>(cell: &OnceLock<T>, load: impl FnOnce() -> Result<T, Error>) -> Result<&T, Error> {
+fn get_or_load<T>(
+    cell: &OnceLock<T>,
+    load: impl FnOnce() -> Result<T, Error>,
+) -> Result<&T, Error> {
     if let Some(library) = cell.get() {
         return Ok(library);
     }

@@ -86,7 +86,11 @@ impl Memory {
     pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Self, Error> {
         // Larger blocks are mostly weights, which would waste their headroom.
         const MOST_ROUNDED: usize = 1 << 20;
-        let block_len = if len <= MOST_ROUNDED { with_headroom(len) } else { len };
+        let block_len = if len <= MOST_ROUNDED {
+            with_headroom(len)
+        } else {
+            len
+        };
         let block = gpu.allocate(block_len)?;
         Ok(Self {
             gpu: gpu.clone(),
@@ -100,7 +104,9 @@ impl Memory {
     pub fn zeroed(gpu: &Arc<Gpu>, len: usize) -> Result<Self, RunError> {
         let memory = Self::new(gpu, len)?;
         // SAFETY: the memory is that long.
-        memory.transfer(None, |queue| unsafe { queue.stream.zero(memory.address, len) })?;
+        memory.transfer(None, |queue| unsafe {
+            queue.stream.zero(memory.address, len)
+        })?;
         Ok(memory)
     }
 
@@ -119,9 +125,13 @@ impl Memory {
     /// `allocation`, if it is on `gpu`.
     pub fn of<'a>(allocation: &'a dyn Allocation, gpu: &Arc<Gpu>) -> Result<&'a Self, RunError> {
         let memory = (allocation as &dyn Any).downcast_ref::<Self>();
-        memory.filter(|own| Arc::ptr_eq(&own.gpu, gpu)).ok_or_else(|| {
-            RunError::Device("a tensor is on another device than the model; move it there".into())
-        })
+        memory
+            .filter(|own| Arc::ptr_eq(&own.gpu, gpu))
+            .ok_or_else(|| {
+                RunError::Device(
+                    "a tensor is on another device than the model; move it there".into(),
+                )
+            })
     }
 
     /// The address of the `len` bytes from `offset` on, if the memory has them.
@@ -142,7 +152,11 @@ impl Memory {
         let callers: Vec<usize> = foreign.map(|own| own.stream).collect();
         let never = Cancellation::default();
         // SAFETY: foreign memory comes with a stream of this card.
-        unsafe { self.gpu.queue.take_turn(&callers, &never, |queue| Ok(work(queue)?)) }
+        unsafe {
+            self.gpu
+                .queue
+                .take_turn(&callers, &never, |queue| Ok(work(queue)?))
+        }
     }
 }
 
@@ -171,13 +185,17 @@ impl Allocation for Memory {
     fn write(&self, bytes: &[u8]) -> Result<(), RunError> {
         let to = self.range(0, bytes.len())?;
         // SAFETY: the range has been checked.
-        self.transfer(None, |queue| unsafe { queue.staging.upload(&queue.stream, to, bytes) })
+        self.transfer(None, |queue| unsafe {
+            queue.staging.upload(&queue.stream, to, bytes)
+        })
     }
 
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), RunError> {
         let from = self.range(offset, bytes.len())?;
         // SAFETY: the range has been checked.
-        self.transfer(None, |queue| unsafe { queue.staging.download(&queue.stream, from, bytes) })
+        self.transfer(None, |queue| unsafe {
+            queue.staging.download(&queue.stream, from, bytes)
+        })
     }
 
     fn copy_from(&self, source: &dyn Allocation, len: usize) -> Result<(), RunError> {
@@ -192,7 +210,9 @@ impl Allocation for Memory {
             addresses.push((self.range(to, len)?, self.range(from, len)?));
         }
         self.transfer(None, |queue| {
-            addresses.iter().try_for_each(|&(to, from)| copy(queue, to, from, len))
+            addresses
+                .iter()
+                .try_for_each(|&(to, from)| copy(queue, to, from, len))
         })
     }
 }

@@ -115,7 +115,9 @@ impl Queue {
         }
         self.stream.synchronize()?;
         self.arena = None;
-        let arena = gpu.allocate(with_headroom(len)).or_else(|_| gpu.allocate(len))?;
+        let arena = gpu
+            .allocate(with_headroom(len))
+            .or_else(|_| gpu.allocate(len))?;
         Ok(self.arena.insert(arena).address())
     }
 

@@ -67,7 +67,12 @@ impl Staging {
     ///
     /// # Safety
     /// There must be as many bytes at `from`.
-    pub unsafe fn download(&mut self, stream: &Stream, from: u64, bytes: &mut [u8]) -> Result<(), Error> {
+    pub unsafe fn download(
+        &mut self,
+        stream: &Stream,
+        from: u64,
+        bytes: &mut [u8],
+    ) -> Result<(), Error> {
         let threads = self.threads;
         let len = bytes.len();
         let mut requested = 0;

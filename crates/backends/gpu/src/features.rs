@@ -65,8 +65,13 @@ impl Features {
 
 fn needs_accurate_builtin(op: &Op, result: DType) -> bool {
     match op {
-        Op::Unary(unary) => matches!(unary.function, UnaryFn::Asin | UnaryFn::Acos | UnaryFn::Atan),
-        Op::Binary(binary) => matches!(binary.function, BinaryFn::Pow | BinaryFn::Rem) && result.is_float(),
+        Op::Unary(unary) => matches!(
+            unary.function,
+            UnaryFn::Asin | UnaryFn::Acos | UnaryFn::Atan
+        ),
+        Op::Binary(binary) => {
+            matches!(binary.function, BinaryFn::Pow | BinaryFn::Rem) && result.is_float()
+        }
         _ => false,
     }
 }

@@ -29,11 +29,11 @@ pub(crate) fn quantize_operands(
     if !formats.any(|&format| format == Format::Fp8E4M3) {
         return None;
     }
-    let quantized = graph.rewrite(&|expr| {
-        match expr.with_node(|graph, node| precision.format_for(graph, node, backend)) {
-            Some(Format::Fp8E4M3) => scaled_product(expr).unwrap_or(expr),
-            _ => expr,
-        }
+    let quantized = graph.rewrite(&|expr| match expr
+        .with_node(|graph, node| precision.format_for(graph, node, backend))
+    {
+        Some(Format::Fp8E4M3) => scaled_product(expr).unwrap_or(expr),
+        _ => expr,
     });
     Some(quantized.expect("quantizing keeps a graph well typed"))
 }

@@ -74,7 +74,8 @@ fn expand_composites(graph: &Graph, backend: &dyn Backend, precision: &Precision
         graph.nodes().iter().any(|node| {
             let types = node.operands.iter().map(|&value| graph.ty(value).clone());
             let mut regions = node.op.regions().into_iter();
-            expands(&node.op, &Vec::from_iter(types)) || regions.any(|region| has_any(region, expands))
+            expands(&node.op, &Vec::from_iter(types))
+                || regions.any(|region| has_any(region, expands))
         })
     }
     let expands: Expands = &|op, types| backend.expands(op, types, precision);

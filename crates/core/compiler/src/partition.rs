@@ -94,7 +94,7 @@ impl Planner<'_> {
                     update_in_place(&mut segment, &scope.updates, &outputs);
                 }
                 let backend = backends.at(segment.location);
- backend.finish_segment(&mut segment, context.precision, scope.is_region);
+                backend.finish_segment(&mut segment, context.precision, scope.is_region);
                 let segment = self.hoister.hoist(segment, scope.is_region);
                 statements.push(Statement::Segment(segment));
                 nodes_of_statements.push(nodes);

@@ -304,7 +304,11 @@ fn scans_of_long_rows() {
     for_each_case("scan_", 100, |case| {
         let len = case.dim(case.pick(&[129, 1187, 4096, 8193, 12_288, 20_001]));
         let shape = [case.dim(case.pick(&[1, 3])), len];
-        let x = whole_numbers(case, case.pick(&[DType::F32, DType::I32, DType::I64]), &shape);
+        let x = whole_numbers(
+            case,
+            case.pick(&[DType::F32, DType::I32, DType::I64]),
+            &shape,
+        );
         if case.flip() {
             x.cumsum(1)
         } else {
@@ -315,7 +319,16 @@ fn scans_of_long_rows() {
 
 /// Rows with many ties, and with the extremes of their type.
 fn keys<'g>(case: &'g Case, dtype: DType, shape: [usize; 2]) -> Expr<'g> {
-    let extremes = [f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 0.0, 1e-40, -1e12];
+    let extremes = [
+        f64::NAN,
+        -f64::NAN,
+        f64::INFINITY,
+        f64::NEG_INFINITY,
+        -0.0,
+        0.0,
+        1e-40,
+        -1e12,
+    ];
     let spread = case.pick(&[3, 100_000]);
     let draw = |_| {
         let ordinary = f64::from(case.rng.borrow_mut().i32(-spread..spread));
@@ -330,7 +343,9 @@ fn keys<'g>(case: &'g Case, dtype: DType, shape: [usize; 2]) -> Expr<'g> {
 /// The first `count` indices of the order of each row, and all of them for `None`.
 pub fn top_k(case: &Case, dtype: DType, shape: [usize; 2], count: Option<usize>) -> Expr<'_> {
     let descending = case.flip();
-    let order = case.builder.apply(ops::ArgSort { descending }, &[keys(case, dtype, shape)]);
+    let order = case
+        .builder
+        .apply(ops::ArgSort { descending }, &[keys(case, dtype, shape)]);
     match count {
         Some(count) => order.slice(1, &Dim::ZERO, &case.dim(count.min(shape[1])), 1),
         None => order,

@@ -238,7 +238,11 @@ impl Generator<'_> {
     }
 
     /// The variant for the gradient of attention, whose operands are ready for tensor cores.
-    pub(super) fn attention_backward(&mut self, attention: &Attention, operands: &[View]) -> Variant {
+    pub(super) fn attention_backward(
+        &mut self,
+        attention: &Attention,
+        operands: &[View],
+    ) -> Variant {
         let forward = [&operands[..1], &operands[2..]].concat();
         let problem = Problem::new(attention, &forward, 1).expect("the head dimension is static");
         let rows = problem.groups() * problem.queries().clone();
@@ -249,7 +253,11 @@ impl Generator<'_> {
             [Tiling::new(1, 32, true, 2), Tiling::new(1, 16, false, 2)]
         };
         let launches = [
-            ("attention_query_gradient", by_query, problem.queries().clone()),
+            (
+                "attention_query_gradient",
+                by_query,
+                problem.queries().clone(),
+            ),
             ("attention_key_gradient", by_key, problem.keys()),
         ];
         let [mut first, second] = launches.map(|(function, tiling, tokens)| {
@@ -379,7 +387,9 @@ impl Generator<'_> {
             let file = include_str!("cu/attention_decode_float.cu");
             (file, problem.group * partial_bytes, 0)
         };
-        while warps > 1 && warps * warp_bytes + query_bytes > self.card.shared_memory_per_block as usize {
+        while warps > 1
+            && warps * warp_bytes + query_bytes > self.card.shared_memory_per_block as usize
+        {
             warps /= 2;
         }
 

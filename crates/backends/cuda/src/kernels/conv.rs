@@ -59,7 +59,9 @@ impl Generator<'_> {
             epilogue = LibraryEpilogue::of(contraction, operands, 1)?;
             let can_apply = epilogue.has_types_of_output(operands)
                 && epilogue.activation != Activation::GeluTanh
-                && epilogue.residual.is_none_or(|own| is_usable(&operands[own]))
+                && epilogue
+                    .residual
+                    .is_none_or(|own| is_usable(&operands[own]))
                 && !self.is_state(output.buffer);
             can_apply.then_some(output)?
         } else {

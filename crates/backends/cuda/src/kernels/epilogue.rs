@@ -74,7 +74,12 @@ impl LibraryEpilogue {
 
 impl Generator<'_> {
     /// The kernel that applies the epilogue of `contraction` to `sums`, and writes the output.
-    pub(super) fn finish(&self, contraction: &Contraction, operands: &[View], sums: View) -> Operation {
+    pub(super) fn finish(
+        &self,
+        contraction: &Contraction,
+        operands: &[View],
+        sums: View,
+    ) -> Operation {
         let mut own = vec![operands[0].clone(), sums];
         if contraction.epilogue.is_empty() {
             return self.generic_operation(&Compute::Copy, &own);
@@ -96,5 +101,9 @@ impl Generator<'_> {
 
 /// The type in which a library writes the sums for a kernel to finish.
 pub(super) fn sums_dtype(output: DType, operands: DType) -> DType {
-    if output == operands { output } else { DType::F32 }
+    if output == operands {
+        output
+    } else {
+        DType::F32
+    }
 }

@@ -17,7 +17,13 @@ use crate::nvidia::KernelSource;
 
 /// The shaders' functions that `cu/wgsl.cu` and the kernel's struct define, besides loads and
 /// stores.
-const NATIVE: [&str; 5] = ["fail", "from_float16", "to_float16", "to_bfloat16", "quotient"];
+const NATIVE: [&str; 5] = [
+    "fail",
+    "from_float16",
+    "to_float16",
+    "to_bfloat16",
+    "quotient",
+];
 
 /// A kernel that has not been compiled yet.
 pub(crate) struct Kernel {
@@ -101,7 +107,11 @@ impl Texts {
         }
         body += "u32 block = blockIdx.x;\n";
         for (index, kernel) in kernels.iter().enumerate() {
-            _ = writeln!(text, "namespace part{index} {{\n{}}}", self.text(kernel).code);
+            _ = writeln!(
+                text,
+                "namespace part{index} {{\n{}}}",
+                self.text(kernel).code
+            );
             _ = writeln!(fields, "part{index}::Kernel kernel{index};");
             let work = format!("parts.kernel{index}.work(block, threadIdx.x);");
             if index + 1 == kernels.len() {
@@ -175,7 +185,11 @@ impl Kernel {
             );
             accessors.push(name);
         }
-        let guard = if self.writes_state { "if (*fault == 0) " } else { "" };
+        let guard = if self.writes_state {
+            "if (*fault == 0) "
+        } else {
+            ""
+        };
         for &bytes in &shader.stores {
             let name = format!("store_{bytes}");
             _ = writeln!(wgsl, "fn {name}(i: u32, bits: {}) {{}}", bits_type(bytes));
@@ -191,14 +205,18 @@ impl Kernel {
         if let Some(own) = &self.hand_written {
             members += &own.members;
             let call = &own.call;
-            _ = writeln!(members, "DEVICE void work(u32 block, u32 thread) const {{ {call} }}");
+            _ = writeln!(
+                members,
+                "DEVICE void work(u32 block, u32 thread) const {{ {call} }}"
+            );
             for text in own.files.iter().copied().chain([&*own.members, call]) {
                 roots.extend(text.split(|own: char| !own.is_alphanumeric() && own != '_'));
             }
         } else {
             roots.insert("work");
         }
-        let is_native = |name: &str| NATIVE.contains(&name) || accessors.iter().any(|own| own == name);
+        let is_native =
+            |name: &str| NATIVE.contains(&name) || accessors.iter().any(|own| own == name);
         let printed = print(&wgsl, &roots, is_native);
         let code = format!(
             "{}struct Kernel {{\nu32* fault;\nu8* buffers[{}];\n\

@@ -7,7 +7,9 @@ use schwann_ir::{DType, Dim, Type};
 use schwann_plan::{Compute, Format, MatMul, View};
 
 use super::epilogue::sums_dtype;
-use super::{Generator, LibraryEpilogue, Operation, TARGET, Variant, activation_dtype, operand_dtype};
+use super::{
+    Generator, LibraryEpilogue, Operation, TARGET, Variant, activation_dtype, operand_dtype,
+};
 use crate::nvidia::Activation;
 
 /// A call of cuBLASLt. Each view is `[batch, rows or columns, K or columns]`.
@@ -141,7 +143,9 @@ impl Generator<'_> {
         let dtype = operand_dtype(contraction.format);
         let output = &operands[0];
         let axes = MatrixAxes::of_rows(matmul, output);
-        let left = axes.matrices(&operands[1]).filter(|own| own.dtype == dtype)?;
+        let left = axes
+            .matrices(&operands[1])
+            .filter(|own| own.dtype == dtype)?;
 
         let mut epilogue = LibraryEpilogue::default();
         let sums_type = sums_dtype(output.dtype, activation_dtype(contraction.format));
@@ -183,7 +187,12 @@ impl Generator<'_> {
     }
 
     /// A kernel that converts weights of so many `bits` to `dtype`, and the matrix that it writes.
-    fn widened_weights(&mut self, bits: usize, operands: &[View], dtype: DType) -> (Operation, View) {
+    fn widened_weights(
+        &mut self,
+        bits: usize,
+        operands: &[View],
+        dtype: DType,
+    ) -> (Operation, View) {
         let stored = &operands[2];
         if bits == 16 {
             let weights = self.scratch(&stored.ty().with_dtype(dtype));
@@ -198,6 +207,9 @@ impl Generator<'_> {
         for per_block in &operands[3..5] {
             own.push(per_block.insert(2, &Dim::ONE, Dim::ZERO));
         }
-        (self.generic_operation(&Compute::Dequantize { bits }, &own), weights)
+        (
+            self.generic_operation(&Compute::Dequantize { bits }, &own),
+            weights,
+        )
     }
 }

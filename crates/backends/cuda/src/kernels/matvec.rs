@@ -38,7 +38,12 @@ struct Shape {
 
 impl Generator<'_> {
     /// The variants for few rows, if the weights are frozen and the format has 16 bits.
-    pub(super) fn matvecs(&self, gemm: &Gemm, contraction: &Contraction, operands: &[View]) -> Vec<Variant> {
+    pub(super) fn matvecs(
+        &self,
+        gemm: &Gemm,
+        contraction: &Contraction,
+        operands: &[View],
+    ) -> Vec<Variant> {
         let matvec = Matvec::new(gemm, contraction, operands);
         let Some(matvec) = matvec.filter(|own| self.is_constant(&own.weights)) else {
             return Vec::new();
@@ -78,7 +83,9 @@ impl Generator<'_> {
         let wanted = tune("WARPS", 16) * self.card.multiprocessors as usize / column_blocks;
         let most_warps = 16 / shape.column_tiles;
         let warps = wanted.next_power_of_two().clamp(4, most_warps).min(steps);
-        let unroll = steps.div_ceil(warps).min(tune("UNROLL", 4) / shape.column_tiles);
+        let unroll = steps
+            .div_ceil(warps)
+            .min(tune("UNROLL", 4) / shape.column_tiles);
 
         let name = contraction.name_as("matvec", contraction.format.name());
         let mut writer = gemm.writer(name, None);
@@ -105,7 +112,10 @@ impl Generator<'_> {
         kernel.address(&mut writer, "column", &matvec.weights, &[1]);
         let blocks = parts(&gemm.rows, TILE_ROWS * shape.row_tiles) * column_blocks.into();
         let shader = writer.finish(warps * WARP, blocks);
-        self.variant(shader.limited(gemm.rows.clone(), shape.most_rows.into()), Some(kernel))
+        self.variant(
+            shader.limited(gemm.rows.clone(), shape.most_rows.into()),
+            Some(kernel),
+        )
     }
 
     /// The zero point of all blocks, if 4-bit codes can be dequantized in `bfloat16` with one
@@ -130,7 +140,10 @@ impl<'a> Matvec<'a> {
         let half = operand_dtype(contraction.format);
         let bits = contraction.weight_bits.unwrap_or(16);
         let terms = CHUNK * 8 / bits;
-        let k_len = gemm.k_len.as_size().filter(|len| len.is_multiple_of(terms))?;
+        let k_len = gemm
+            .k_len
+            .as_size()
+            .filter(|len| len.is_multiple_of(terms))?;
 
         let mut left = operands[1].clone();
         let k_axes = operands[0].rank() - 1..left.rank();

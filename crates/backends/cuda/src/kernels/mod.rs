@@ -106,7 +106,9 @@ impl<'a> Generator<'a> {
             Compute::MatMul(matmul) => self.matmul(matmul, &step.operands),
             Compute::Conv(conv) => self.conv(conv, &step.operands),
             Compute::Attention(attention) => self.attention(attention, &step.operands),
-            Compute::AttentionBackward(attention) => vec![self.attention_backward(attention, &step.operands)],
+            Compute::AttentionBackward(attention) => {
+                vec![self.attention_backward(attention, &step.operands)]
+            }
             compute => self.generic(compute, &step.operands),
         }
     }

@@ -27,7 +27,11 @@ pub(super) struct Printed {
 ///
 /// # Panics
 /// If the module is not valid, or uses more of WGSL than the shaders do.
-pub(super) fn print(wgsl: &str, roots: &HashSet<&str>, is_native: impl Fn(&str) -> bool) -> Printed {
+pub(super) fn print(
+    wgsl: &str,
+    roots: &HashSet<&str>,
+    is_native: impl Fn(&str) -> bool,
+) -> Printed {
     let module = naga::front::wgsl::parse_str(wgsl)
         .unwrap_or_else(|error| panic!("{}", error.emit_to_string(wgsl)));
     let info = Validator::new(ValidationFlags::empty(), Capabilities::all())
@@ -40,7 +44,11 @@ pub(super) fn print(wgsl: &str, roots: &HashSet<&str>, is_native: impl Fn(&str) 
             (&constant.name, &module.global_expressions[constant.init])
             && roots.contains(name.as_str())
         {
-            _ = writeln!(members, "static constexpr auto {name} = {};", literal(*value));
+            _ = writeln!(
+                members,
+                "static constexpr auto {name} = {};",
+                literal(*value)
+            );
         }
     }
     // A function stands after those that it calls.
@@ -84,7 +92,11 @@ fn globals(module: &Module) -> String {
     }
     for (_, variable) in module.global_variables.iter() {
         if let (AddressSpace::WorkGroup, Some(name)) = (variable.space, &variable.name) {
-            _ = writeln!(code, "__shared__ {} {name};", type_name(module, variable.ty));
+            _ = writeln!(
+                code,
+                "__shared__ {} {name};",
+                type_name(module, variable.ty)
+            );
         }
     }
     code
@@ -147,18 +159,30 @@ fn composed(module: &Module, ty: Handle<naga::Type>, parts: &[String]) -> String
 }
 
 /// The value of a constant, which naga has evaluated.
-fn constant(module: &Module, expressions: &Arena<Expression>, handle: Handle<Expression>) -> String {
+fn constant(
+    module: &Module,
+    expressions: &Arena<Expression>,
+    handle: Handle<Expression>,
+) -> String {
     match &expressions[handle] {
         Expression::Literal(value) => literal(*value),
         Expression::ZeroValue(ty) => format!("{}{{}}", type_name(module, *ty)),
-        Expression::Constant(own) => {
-            constant(module, &module.global_expressions, module.constants[*own].init)
-        }
+        Expression::Constant(own) => constant(
+            module,
+            &module.global_expressions,
+            module.constants[*own].init,
+        ),
         Expression::Splat { size, value } => {
-            format!("splat<{}>({})", *size as u8, constant(module, expressions, *value))
+            format!(
+                "splat<{}>({})",
+                *size as u8,
+                constant(module, expressions, *value)
+            )
         }
         Expression::Compose { ty, components } => {
-            let parts = components.iter().map(|&own| constant(module, expressions, own));
+            let parts = components
+                .iter()
+                .map(|&own| constant(module, expressions, own));
             composed(module, *ty, &Vec::from_iter(parts))
         }
         other => panic!("{other:?} is not a constant"),
@@ -193,9 +217,14 @@ impl Printer<'_> {
             parameters.push(format!("{} a{index}", type_name(module, argument.ty)));
         }
         let name = function_name(function);
-        self.line(format!("DEVICE {result} {name}({}) const {{", parameters.join(", ")));
+        self.line(format!(
+            "DEVICE {result} {name}({}) const {{",
+            parameters.join(", ")
+        ));
         for (handle, variable) in function.local_variables.iter() {
-            let value = variable.init.map_or("{}".into(), |init| self.expression(init));
+            let value = variable
+                .init
+                .map_or("{}".into(), |init| self.expression(init));
             let ty = type_name(module, variable.ty);
             self.line(format!("{ty} v{} = {value};", handle.index()));
         }
@@ -339,9 +368,9 @@ impl Printer<'_> {
     fn components(&self, handle: Handle<Expression>) -> Vec<String> {
         let value = self.expression(handle);
         match *self.type_of(handle) {
-            TypeInner::Vector { size, .. } => {
-                (0..size as u8).map(|index| format!("{value}.v[{index}]")).collect()
-            }
+            TypeInner::Vector { size, .. } => (0..size as u8)
+                .map(|index| format!("{value}.v[{index}]"))
+                .collect(),
             _ => vec![value],
         }
     }
@@ -418,7 +447,9 @@ impl Printer<'_> {
                 pattern,
             } => {
                 let all = self.components(vector);
-                let parts = pattern[..size as usize].iter().map(|&own| &*all[own as usize]);
+                let parts = pattern[..size as usize]
+                    .iter()
+                    .map(|&own| &*all[own as usize]);
                 let parts = Vec::from_iter(parts).join(", ");
                 format!("{}{{{{{parts}}}}}", self.type_name_of(handle))
             }
@@ -458,9 +489,9 @@ impl Printer<'_> {
                 self.each_component(handle, &operands, |x| format!("{name}({})", x.join(", ")))
             }
             Expression::As { expr, .. } => self.each_component(handle, &[expr], |x| x[0].into()),
-            Expression::Bitcast { expr, .. } => {
-                self.each_component(handle, &[expr], |x| format!("bitcast<{}>({})", scalar(), x[0]))
-            }
+            Expression::Bitcast { expr, .. } => self.each_component(handle, &[expr], |x| {
+                format!("bitcast<{}>({})", scalar(), x[0])
+            }),
             ref other => panic!("no shader has the expression {other:?}"),
         }
     }

@@ -17,7 +17,7 @@ use crate::kernels::suits_tensor_cores;
 pub(crate) fn run(segment: &mut Segment, half: Option<DType>, may_not_run: bool) {
     let is_frozen = frozen_buffers(segment, may_not_run);
     if crate::tune("PATCH", 1) == 1 {
-    simplify::use_matmuls_for_patches(segment, &is_frozen);
+        simplify::use_matmuls_for_patches(segment, &is_frozen);
     }
     simplify::scatter_before_casts(segment, &is_frozen);
     simplify::remove_dead_steps(segment);
@@ -31,7 +31,11 @@ pub(crate) fn run(segment: &mut Segment, half: Option<DType>, may_not_run: bool)
 
 /// The operands of `step` that an attention kernel on tensor cores reads as `half`, if there is one
 /// for it. A KV cache is too large to convert, so it must have that type already.
-fn attention_operands(segment: &Segment, step: &Step, half: DType) -> Option<std::ops::Range<usize>> {
+fn attention_operands(
+    segment: &Segment,
+    step: &Step,
+    half: DType,
+) -> Option<std::ops::Range<usize>> {
     let types: Vec<_> = step.inputs().iter().map(View::ty).collect();
     let operands = match &*step.compute {
         Compute::Attention(attention) if suits_tensor_cores(attention, &types) => 1..4,

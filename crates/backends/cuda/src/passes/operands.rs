@@ -12,7 +12,9 @@ use schwann_plan::{
 };
 
 use super::attention_operands;
-use crate::kernels::{CHUNK, LibraryEpilogue, MatrixAxes, operand_dtype, suits_cublas, suits_cudnn};
+use crate::kernels::{
+    CHUNK, LibraryEpilogue, MatrixAxes, operand_dtype, suits_cublas, suits_cudnn,
+};
 
 pub(super) fn prepare_operands(segment: &mut Segment, is_frozen: &[bool], half: Option<DType>) {
     let steps = std::mem::take(&mut segment.steps);
@@ -52,8 +54,12 @@ impl Copier<'_> {
                 let axes = MatrixAxes::of_rows(matmul, &operands[0]);
                 operands[1] = self.matrices(&operands[1], axes, dtype);
                 // Narrower weights are widened as they are used, if at all.
-                if contraction.weight_bits.is_none_or(|bits| bits == dtype.bits()) {
-                    operands[2] = self.matrices(&operands[2], MatrixAxes::of_columns(matmul), dtype);
+                if contraction
+                    .weight_bits
+                    .is_none_or(|bits| bits == dtype.bits())
+                {
+                    operands[2] =
+                        self.matrices(&operands[2], MatrixAxes::of_columns(matmul), dtype);
                 }
                 let columns = operands[0].rank() - 1;
                 self.prepare_bias(contraction, operands, columns);
@@ -84,7 +90,9 @@ impl Copier<'_> {
         if let Some(epilogue) = LibraryEpilogue::of(contraction, operands, axis)
             && let Some(bias) = epilogue.bias
             && operands[bias].dtype != dtype
-            && epilogue.residual.is_none_or(|own| operands[own].dtype == dtype)
+            && epilogue
+                .residual
+                .is_none_or(|own| operands[own].dtype == dtype)
         {
             operands[bias] = self.copy_without_repeats(&operands[bias], dtype, axis);
         }

@@ -15,7 +15,8 @@ pub(super) fn use_matmuls_for_patches(segment: &mut Segment, is_frozen: &[bool])
             continue;
         };
         let mut axes = step.operands[2].shape[2..].iter().zip(&conv.op.strides);
-        let has_patches = axes.all(|(taps, &stride)| taps.as_size().is_some_and(|own| own <= stride))
+        let has_patches = axes
+            .all(|(taps, &stride)| taps.as_size().is_some_and(|own| own <= stride))
             && conv.op.groups == 1
             && conv.padding.is_empty();
         if has_patches && !is_frozen[step.output().buffer] {
@@ -60,7 +61,11 @@ fn permutation(view: &View, permuted: &View) -> Option<Vec<usize>> {
         let is_same = |&axis: &usize| {
             view.shape[axis] == *size && (size.is(1) || view.strides[axis] == *stride)
         };
-        axes.push((0..view.rank()).filter(is_same).find(|axis| !axes.contains(axis))?);
+        axes.push(
+            (0..view.rank())
+                .filter(is_same)
+                .find(|axis| !axes.contains(axis))?,
+        );
     }
     (axes.len() == view.rank() && view.offset == permuted.offset).then_some(axes)
 }
@@ -68,7 +73,9 @@ fn permutation(view: &View, permuted: &View) -> Option<Vec<usize>> {
 /// Removes the steps that write a temporary which no step reads.
 pub(super) fn remove_dead_steps(segment: &mut Segment) {
     let buffers = segment.buffers.iter();
-    let mut is_needed: Vec<bool> = buffers.map(|own| own.storage != Storage::Temporary).collect();
+    let mut is_needed: Vec<bool> = buffers
+        .map(|own| own.storage != Storage::Temporary)
+        .collect();
     segment.steps.reverse();
     segment.steps.retain(|step| {
         let is_live = is_needed[step.output().buffer];

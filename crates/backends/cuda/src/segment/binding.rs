@@ -110,7 +110,12 @@ impl LoadedSegment {
         let mut drafts = Vec::new();
         let mut flops = 0_u64;
         for (index, step) in segment.steps.iter().enumerate() {
-            if step.output().shape.iter().any(|size| size.eval(sizes) == Some(0)) {
+            if step
+                .output()
+                .shape
+                .iter()
+                .any(|size| size.eval(sizes) == Some(0))
+            {
                 continue;
             }
             let (variant, own) = self.choose(segment, index, step, sizes)?;
@@ -142,7 +147,14 @@ impl LoadedSegment {
                         grid,
                     });
                     let parts = parts.collect();
-                    (first, Call::Kernels { compiled, threads, parts })
+                    (
+                        first,
+                        Call::Kernels {
+                            compiled,
+                            threads,
+                            parts,
+                        },
+                    )
                 }
             };
             launches.push(Launch {
@@ -185,12 +197,20 @@ impl LoadedSegment {
                 let draft = match own {
                     Operation::Kernel(kernel) => {
                         let grid = kernel.shader.grid(index, sizes).filter(|_| {
-                            kernel.shader.buffers.iter().all(|&own| self.fits_32_bits(own, sizes))
+                            kernel
+                                .shader
+                                .buffers
+                                .iter()
+                                .all(|&own| self.fits_32_bits(own, sizes))
                         });
                         grid.map(|grid| Draft::Kernels(vec![(id, kernel, grid)]))
                     }
-                    Operation::Gemm(call) => Call::gemm(&self.gpu, segment, call, sizes)?.map(library),
-                    Operation::Conv(call) => Call::conv(&self.gpu, segment, call, sizes)?.map(library),
+                    Operation::Gemm(call) => {
+                        Call::gemm(&self.gpu, segment, call, sizes)?.map(library)
+                    }
+                    Operation::Conv(call) => {
+                        Call::conv(&self.gpu, segment, call, sizes)?.map(library)
+                    }
                 };
                 match draft {
                     Some(draft) => drafts.push(draft),
@@ -207,21 +227,29 @@ impl LoadedSegment {
     fn fits_32_bits(&self, buffer: usize, sizes: &Sizes) -> bool {
         let extra = buffer.checked_sub(self.constants.len());
         match extra.map(|extra| &self.extra_buffers[extra]) {
-            Some(ExtraBuffer::Scratch(len)) => len.eval(sizes).is_some_and(|len| len / 2 <= u32::MAX.into()),
+            Some(ExtraBuffer::Scratch(len)) => len
+                .eval(sizes)
+                .is_some_and(|len| len / 2 <= u32::MAX.into()),
             _ => true,
         }
     }
 
-/// Whether `next` can run in one launch with the kernels of `group`, side by side.
-fn can_join(&self, group: &[(KernelId, &Kernel, Grid)], next: &(KernelId, &Kernel, Grid)) -> bool {
-    const MOST_KERNELS: usize = 4;
-    /// A launch costs little beside the work of more blocks.
-    const MOST_BLOCKS: u32 = 1 << 12;
-    let is_small = |(_, kernel, grid): &(KernelId, &Kernel, Grid)| {
-        kernel.hand_written.is_none() && kernel.shader.multiply_adds.is(0) && grid.workgroups <= MOST_BLOCKS
-    };
-    let later = next.1;
-    group.len() < crate::tune("JOIN", MOST_KERNELS)
+    /// Whether `next` can run in one launch with the kernels of `group`, side by side.
+    fn can_join(
+        &self,
+        group: &[(KernelId, &Kernel, Grid)],
+        next: &(KernelId, &Kernel, Grid),
+    ) -> bool {
+        const MOST_KERNELS: usize = 4;
+        /// A launch costs little beside the work of more blocks.
+        const MOST_BLOCKS: u32 = 1 << 12;
+        let is_small = |(_, kernel, grid): &(KernelId, &Kernel, Grid)| {
+            kernel.hand_written.is_none()
+                && kernel.shader.multiply_adds.is(0)
+                && grid.workgroups <= MOST_BLOCKS
+        };
+        let later = next.1;
+        group.len() < crate::tune("JOIN", MOST_KERNELS)
         && is_small(next)
         && group.iter().all(|member| {
             let earlier = &member.1.shader;
@@ -232,7 +260,7 @@ fn can_join(&self, group: &[(KernelId, &Kernel, Grid)], next: &(KernelId, &Kerne
                 && !later.shader.buffers.contains(&earlier.buffers[0])
                 && !earlier.buffers.contains(&later.shader.buffers[0])
         })
-}
+    }
 
     /// Adds the functions for `drafts` that are not among `functions` yet.
     fn compile(

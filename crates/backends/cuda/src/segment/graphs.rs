@@ -48,7 +48,13 @@ impl Work<'_> {
     /// As for [`Self::begin`].
     pub unsafe fn end(&self, queue: &Queue) -> Result<(), Error> {
         // SAFETY: the caller vouches for the arena.
-        unsafe { queue.mailbox.fetch(&queue.stream, self.addresses.arena, self.layout.fetched.len()) }
+        unsafe {
+            queue.mailbox.fetch(
+                &queue.stream,
+                self.addresses.arena,
+                self.layout.fetched.len(),
+            )
+        }
     }
 
     /// Adds `launches`, each of which may start while the one before it is ending.
@@ -60,7 +66,15 @@ impl Work<'_> {
         let mut follows_kernel = false;
         for Launch { call, .. } in launches {
             // SAFETY: the caller vouches for the addresses.
-            unsafe { call.enqueue(self.gpu, &queue.stream, self.layout, self.addresses, follows_kernel && pdl) }?;
+            unsafe {
+                call.enqueue(
+                    self.gpu,
+                    &queue.stream,
+                    self.layout,
+                    self.addresses,
+                    follows_kernel && pdl,
+                )
+            }?;
             follows_kernel |= !call.is_empty();
         }
         Ok(())
@@ -83,7 +97,12 @@ impl Binding {
     ///
     /// # Safety
     /// `addresses` must have room for the layout until the work has run.
-    pub unsafe fn enqueue(&mut self, gpu: &Gpu, queue: &Queue, addresses: &Addresses) -> Result<(), Error> {
+    pub unsafe fn enqueue(
+        &mut self,
+        gpu: &Gpu,
+        queue: &Queue,
+        addresses: &Addresses,
+    ) -> Result<(), Error> {
         let work = Work {
             gpu,
             launches: &self.launches,
@@ -101,7 +120,11 @@ impl Binding {
         graphs[..=index].rotate_right(1);
         let graph = &mut graphs[0].1;
         if graph.is_none() && self.graphs.failed_captures < MOST_FAILED_CAPTURES {
-            *graph = queue.stream.capture(enqueue).inspect_err(|error| eprintln!("TUNE capture: {error}")).ok();
+            *graph = queue
+                .stream
+                .capture(enqueue)
+                .inspect_err(|error| eprintln!("TUNE capture: {error}"))
+                .ok();
             self.graphs.failed_captures += usize::from(graph.is_none());
         }
         match graph {

@@ -93,28 +93,49 @@ impl Operands {
 
 impl Call {
     /// The call of cuBLASLt, if that has an algorithm for it.
-    pub fn gemm(gpu: &Gpu, segment: &Segment, call: &GemmCall, sizes: &Sizes) -> Result<Option<Self>, Error> {
+    pub fn gemm(
+        gpu: &Gpu,
+        segment: &Segment,
+        call: &GemmCall,
+        sizes: &Sizes,
+    ) -> Result<Option<Self>, Error> {
         let Some((gemm, operands)) = describe_gemm(segment, call, sizes) else {
             return Ok(None);
         };
-        Ok(gpu.blas()?.plan(&gemm)?.map(|plan| Self::Gemm(plan, operands)))
+        Ok(gpu
+            .blas()?
+            .plan(&gemm)?
+            .map(|plan| Self::Gemm(plan, operands)))
     }
 
     /// The call of cuDNN, if that has an engine for it.
-    pub fn conv(gpu: &Gpu, segment: &Segment, call: &ConvCall, sizes: &Sizes) -> Result<Option<Self>, Error> {
+    pub fn conv(
+        gpu: &Gpu,
+        segment: &Segment,
+        call: &ConvCall,
+        sizes: &Sizes,
+    ) -> Result<Option<Self>, Error> {
         let Some((convolution, operands)) = describe_conv(segment, call, sizes) else {
             return Ok(None);
         };
-        Ok(gpu.dnn()?.plan(&convolution)?.map(|plan| Self::Conv(plan, operands)))
+        Ok(gpu
+            .dnn()?
+            .plan(&convolution)?
+            .map(|plan| Self::Conv(plan, operands)))
     }
 
     /// The buffers that the call reads or writes.
     pub fn buffers(&self) -> Vec<usize> {
         match self {
-            Self::Kernels { parts, .. } => parts.iter().flat_map(|part| part.buffers.clone()).collect(),
-            Self::Gemm(_, operands) | Self::Conv(_, operands) => {
-                operands.0.iter().flatten().map(|&(buffer, _)| buffer).collect()
+            Self::Kernels { parts, .. } => {
+                parts.iter().flat_map(|part| part.buffers.clone()).collect()
             }
+            Self::Gemm(_, operands) | Self::Conv(_, operands) => operands
+                .0
+                .iter()
+                .flatten()
+                .map(|&(buffer, _)| buffer)
+                .collect(),
         }
     }
 
@@ -146,11 +167,17 @@ impl Call {
     ) -> Result<(), Error> {
         let address = |buffer: usize| addresses.of(layout.places[buffer]);
         let locate = |operands: &Operands| {
-            operands.0.map(|own| own.map_or(0, |(buffer, offset)| address(buffer) + offset))
+            operands
+                .0
+                .map(|own| own.map_or(0, |(buffer, offset)| address(buffer) + offset))
         };
         let workspace = addresses.of(Place::Arena(layout.workspace));
         match self {
-            Self::Kernels { compiled, threads, parts } => {
+            Self::Kernels {
+                compiled,
+                threads,
+                parts,
+            } => {
                 let mut argument = Vec::new();
                 for part in parts {
                     argument.extend(addresses.of(Place::Arena(layout.fault)).to_ne_bytes());
@@ -170,13 +197,27 @@ impl Call {
             }
             Self::Gemm(plan, operands) => {
                 let [output, left, right, bias, residual] = locate(operands);
-                let addresses = GemmAddresses { left, right, output, bias, residual, workspace };
+                let addresses = GemmAddresses {
+                    left,
+                    right,
+                    output,
+                    bias,
+                    residual,
+                    workspace,
+                };
                 // SAFETY: the plan was made from the views of these operands.
                 unsafe { gpu.blas()?.launch(stream, plan, &addresses) }
             }
             Self::Conv(plan, operands) => {
                 let [output, input, filters, bias, residual] = locate(operands);
-                let addresses = ConvolutionAddresses { input, filters, output, bias, residual, workspace };
+                let addresses = ConvolutionAddresses {
+                    input,
+                    filters,
+                    output,
+                    bias,
+                    residual,
+                    workspace,
+                };
                 // SAFETY: the plan was made from the views of these operands.
                 unsafe { gpu.dnn()?.launch(stream, plan, &addresses) }
             }
@@ -186,8 +227,21 @@ impl Call {
 
 /// `None` if a stride is negative.
 fn describe_gemm(segment: &Segment, call: &GemmCall, sizes: &Sizes) -> Option<(Gemm, Operands)> {
-    let GemmCall { output, left, right, bias, residual, .. } = call;
-    let views = [Some(output), Some(left), Some(right), bias.as_ref(), residual.as_ref()];
+    let GemmCall {
+        output,
+        left,
+        right,
+        bias,
+        residual,
+        ..
+    } = call;
+    let views = [
+        Some(output),
+        Some(left),
+        Some(right),
+        bias.as_ref(),
+        residual.as_ref(),
+    ];
     let operands = Operands::new(views, sizes)?;
     let matrix = |view: &View| {
         Some(Matrix {
@@ -219,11 +273,31 @@ fn describe_gemm(segment: &Segment, call: &GemmCall, sizes: &Sizes) -> Option<(G
     Some((gemm, operands))
 }
 
-fn describe_conv(segment: &Segment, call: &ConvCall, sizes: &Sizes) -> Option<(Convolution, Operands)> {
-    let ConvCall { conv, output, input, filters, bias, residual, .. } = call;
-    let views = [Some(output), Some(input), Some(filters), bias.as_ref(), residual.as_ref()];
+fn describe_conv(
+    segment: &Segment,
+    call: &ConvCall,
+    sizes: &Sizes,
+) -> Option<(Convolution, Operands)> {
+    let ConvCall {
+        conv,
+        output,
+        input,
+        filters,
+        bias,
+        residual,
+        ..
+    } = call;
+    let views = [
+        Some(output),
+        Some(input),
+        Some(filters),
+        bias.as_ref(),
+        residual.as_ref(),
+    ];
     let operands = Operands::new(views, sizes)?;
-    let shape = |view: &View| -> Option<Vec<usize>> { view.shape.iter().map(|own| size(own, sizes)).collect() };
+    let shape = |view: &View| -> Option<Vec<usize>> {
+        view.shape.iter().map(|own| size(own, sizes)).collect()
+    };
     let (input_shape, filter_shape) = (shape(input)?, shape(filters)?);
     // A convolution in one dimension has images of one row.
     let pair = |values: &[usize], height: usize| match *values {

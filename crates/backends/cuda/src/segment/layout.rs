@@ -110,7 +110,10 @@ impl LoadedSegment {
         planner.place_by_life(launches, &uploads, &downloads)?;
 
         let workspace = planner.arena.len;
-        let workspace_bytes = launches.iter().map(|launch| launch.call.workspace_bytes()).max();
+        let workspace_bytes = launches
+            .iter()
+            .map(|launch| launch.call.workspace_bytes())
+            .max();
         Some(Layout {
             places: planner.places,
             sent: fault..mailed,
@@ -152,8 +155,16 @@ impl Planner {
 
     /// Places the other buffers. Each lives from its first use to its last, or from the start if
     /// it is among the `uploads`, or to the end if it is among the `downloads`.
-    fn place_by_life(&mut self, launches: &[Launch], uploads: &[usize], downloads: &[usize]) -> Option<()> {
-        let used: Vec<Vec<usize>> = launches.iter().map(|launch| launch.call.buffers()).collect();
+    fn place_by_life(
+        &mut self,
+        launches: &[Launch],
+        uploads: &[usize],
+        downloads: &[usize],
+    ) -> Option<()> {
+        let used: Vec<Vec<usize>> = launches
+            .iter()
+            .map(|launch| launch.call.buffers())
+            .collect();
         let mut last_use = vec![None; self.places.len()];
         for (index, buffers) in used.iter().enumerate() {
             for &buffer in buffers {
@@ -177,7 +188,8 @@ impl Planner {
                 if last_use[buffer].take_if(|last| *last == index).is_some()
                     && let Place::Arena(start) = self.places[buffer]
                 {
-                    self.arena.release(start..start + aligned(self.lens[buffer])?);
+                    self.arena
+                        .release(start..start + aligned(self.lens[buffer])?);
                 }
             }
         }

@@ -149,7 +149,11 @@ impl LoadedSegment {
                     inputs[offset..][..bytes.len()].copy_from_slice(bytes);
                 }
                 // SAFETY: the layout has room for the buffer.
-                None => unsafe { queue.staging.upload(&queue.stream, addresses.of(place), bytes) }?,
+                None => unsafe {
+                    queue
+                        .staging
+                        .upload(&queue.stream, addresses.of(place), bytes)
+                }?,
             }
         }
         Ok(())
@@ -178,7 +182,11 @@ impl LoadedSegment {
             match place.offset_in(&layout.fetched) {
                 Some(offset) => bytes.copy_from_slice(&fetched[offset..][..bytes.len()]),
                 // SAFETY: the layout has room for the buffer.
-                None => unsafe { queue.staging.download(&queue.stream, addresses.of(place), bytes) }?,
+                None => unsafe {
+                    queue
+                        .staging
+                        .download(&queue.stream, addresses.of(place), bytes)
+                }?,
             }
         }
         Ok(())
@@ -193,7 +201,11 @@ impl LoadedSegment {
         mut hooks: RunHooks,
     ) -> Result<u64, RunError> {
         let is_stepwise = hooks.times.is_some() || hooks.inspect.is_some();
-        let shape = Shape::new(sizes, self.external.iter().map(|&own| &buffers[own]), is_stepwise);
+        let shape = Shape::new(
+            sizes,
+            self.external.iter().map(|&own| &buffers[own]),
+            is_stepwise,
+        );
         // Only the thread whose turn it is comes here.
         let cache = &mut *self.cache.lock();
         let binding = self.binding(cache, segment, shape, buffers)?;
@@ -224,7 +236,11 @@ impl DeviceSegment for LoadedSegment {
         let (caller, cancellation) = (hooks.stream, hooks.cancellation);
         let work = |queue: &mut Queue| self.run_in_turn(queue, segment, sizes, buffers, hooks);
         // SAFETY: a run's stream is one of this card.
-        unsafe { self.gpu.queue.take_turn(caller.as_slice(), &cancellation, work) }
+        unsafe {
+            self.gpu
+                .queue
+                .take_turn(caller.as_slice(), &cancellation, work)
+        }
     }
 }
 

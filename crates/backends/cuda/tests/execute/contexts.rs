@@ -59,8 +59,7 @@ fn is_excused(plan: &Plan) -> bool {
         .statements
         .iter()
         .any(|own| matches!(own, Statement::Dynamic { .. }))
-        || steps
-            .any(|step| step.compute.name() == "non_max_suppression")
+        || steps.any(|step| step.compute.name() == "non_max_suppression")
 }
 
 pub fn counterpart(kernel: &str) -> &str {

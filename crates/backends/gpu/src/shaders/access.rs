@@ -81,7 +81,10 @@ pub fn coalesce(views: &mut [&mut View], axes: Range<usize>) -> usize {
 /// `view` with the first element of each vector.
 fn vector_starts(view: &View, width: usize) -> View {
     let last = view.rank() - 1;
-    assert!(is_multiple(&view.shape[last], width), "a row has whole vectors");
+    assert!(
+        is_multiple(&view.shape[last], width),
+        "a row has whole vectors"
+    );
     let count = view.shape[last].floor_div(&width.into());
     view.slice(last, &Dim::ZERO, &count, width as i64)
 }

@@ -98,7 +98,10 @@ pub(super) fn scan(
     let lanes = if x.is_contiguous(axis) || rows.is(1) {
         RowLanes {
             threads: THREADS,
-            lanes: turns.as_size().map_or(32, usize::next_power_of_two).min(THREADS),
+            lanes: turns
+                .as_size()
+                .map_or(32, usize::next_power_of_two)
+                .min(THREADS),
             lane_stride: 1,
         }
     } else {

@@ -34,7 +34,9 @@ impl Variant {
         Self {
             name: last.name.clone(),
             limit: last.limit.clone(),
-            multiply_adds: passes.iter().fold(Dim::ZERO, |sum, pass| &sum + &pass.multiply_adds),
+            multiply_adds: passes
+                .iter()
+                .fold(Dim::ZERO, |sum, pass| &sum + &pass.multiply_adds),
             passes,
         }
     }

@@ -368,7 +368,7 @@ fn candidates(
         }
     }
     if crate::tune("SORT", 1) == 1 {
-    candidates.sort_by_key(|(engine, _)| engine.needs_compiling);
+        candidates.sort_by_key(|(engine, _)| engine.needs_compiling);
     }
     let skip = crate::tune("CONV", 0).min(candidates.len().saturating_sub(1));
     candidates.rotate_left(skip);
