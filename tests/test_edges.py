@@ -7,6 +7,7 @@ import onnx
 import onnx.parser
 import pytest
 
+import commands
 import models
 import schwann
 
@@ -44,6 +45,16 @@ def test_a_mask_hides_scores_that_are_not_finite():
     keys = models.random(4, 5)
     keys[:, 3:] = [np.nan, np.inf]
     check(path, {"q": models.random(3, 4), "k": keys, "v": models.random(5, 2), "keep": np.arange(5) < 3})
+
+
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_a_stored_mask_is_dropped_only_if_it_hides_nothing(hidden):
+    keep = np.arange(400).reshape(20, 20) >= hidden
+    nodes = [onnx.helper.make_node("Where", ["keep", "x", "fill"], ["y"])]
+    ports = [models.tensor("x", [20, 20])], [models.tensor("y", [20, 20])]
+    path = models.save(Path("model.onnx"), nodes, *ports, {"keep": keep, "fill": np.array(7, np.float32)})
+    check(path, {"x": models.random(20, 20)})
+    assert commands.report("inspect", path)["parameters"] == 400 * hidden
 
 
 def test_a_long_sum_across_rows_does_not_drift():

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schwann_ir::{Builder, Expr, Graph, Name, Op, Tensor};
+use schwann_ir::{Builder, DType, Expr, Graph, Name, Op, Tensor};
 
 use crate::symbols::unused_name;
 
@@ -31,6 +31,11 @@ impl Weights {
         };
         if tensor.len() <= max_inline {
             return builder.constant(tensor);
+        }
+        // Exporters store a mask that hides nothing at its full size.
+        if tensor.dtype() == DType::Bool && !tensor.bytes().contains(&0) {
+            let all = builder.scalar(DType::Bool, 1.0);
+            return all.broadcast(&tensor.ty().shape);
         }
         // Two branches may each have their own tensor of one name.
         let name: Name = unused_name(name, |name| self.0.contains_key(name)).into();

@@ -11,7 +11,7 @@ use schwann_compiler::WeightFormat;
 use schwann_ir::{DType, Dim, Graph, Op, Sizes};
 use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
 use schwann_runtime::counters::MemoryCategory;
-use schwann_runtime::{ExecutionContext, Mirror, RunControl};
+use schwann_runtime::{Device, ExecutionContext, Mirror, RunControl};
 
 use super::device::device_config;
 use crate::error::Cause;
@@ -42,7 +42,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             return Err(Cause::of_kind(ErrorKind::Option, message).into());
         }
         Some(tokens) => tokens,
-        None => default_cache_tokens(&config, page_bytes(&whole), model.context.device.is_some()),
+        None => default_cache_tokens(&config, page_bytes(&whole), model.context.device.as_deref()),
     };
     let shared = model.usual.sharded.as_ref();
     let states = shared
@@ -189,11 +189,15 @@ pub(crate) fn page_bytes(states: &[KvTensorSize]) -> usize {
 }
 
 /// Room for several whole contexts, as far as a bounded amount of memory allows.
-fn default_cache_tokens(config: &ModelConfig, page_bytes: usize, is_on_gpu: bool) -> usize {
+fn default_cache_tokens(config: &ModelConfig, page_bytes: usize, device: Option<&dyn Device>) -> usize {
     const CONTEXTS: usize = 16;
     const MIN_TOKENS: usize = 8192;
-    // A GPU commits all of it at once.
-    let bytes: usize = if is_on_gpu { 512 << 20 } else { 2 << 30 };
+    let bytes = match device.map(Device::memory) {
+        None => 2 << 30,
+        // A GPU commits all of it at once, and activations and other models need room too.
+        Some(Some(memory)) => memory.free / 4,
+        Some(None) => 512 << 20,
+    };
     let fitting = bytes / page_bytes.max(1) * PAGE_SIZE;
     let useful = config.context_length.saturating_mul(CONTEXTS);
     fitting.max(MIN_TOKENS).min(useful.max(2 * PAGE_SIZE))

@@ -262,7 +262,8 @@ option_table! {
     /// On a CPU only the tokens in use cost memory. A GPU holds them all from the start.
     #[option(
         cache_tokens: Integer, KvCache, "N",
-        default = "16 whole contexts, within 2 GiB (512 MiB on a GPU) or 8,192 tokens if that is \
+        default = "16 whole contexts, within 2 GiB (on CUDA a quarter of the free memory, and on \
+                   other GPUs 512 MiB) or 8,192 tokens if that is \
                    more"
     )]
     pub fn cache_tokens(mut self, tokens: usize) -> Self {

@@ -83,10 +83,8 @@ impl SegmentBuilder<'_> {
         let shape = &self.graph().ty(value).shape;
         let dense = row_major(self.graph().ty(result).rank());
         let is_output = self.uses.is_output(result);
-        let is_reshaped = self
-            .uses
-            .sole_reader(result)
-            .is_some_and(|next| matches!(next.op, Op::Reshape(_)));
+        let mut next = self.uses.readers(result).iter();
+        let is_reshaped = next.all(|next| matches!(next.op, Op::Reshape(_)));
         let is_padded =
             order == row_major(order.len()) && self.padding_for_readers(result, &dense) > 0;
         match &reader.op {
@@ -168,13 +166,17 @@ impl SegmentBuilder<'_> {
         self.padded_copy(view, order, 0)
     }
 
-    fn padded_copy(&mut self, view: &View, order: &[usize], padding: usize) -> View {
-        let key = CopyKey {
+    pub(super) fn copy_key(&self, view: &View, order: &[usize], padding: usize) -> CopyKey {
+        CopyKey {
             source: view.clone(),
             order: order.to_vec(),
             padding,
             location: self.location,
-        };
+        }
+    }
+
+    fn padded_copy(&mut self, view: &View, order: &[usize], padding: usize) -> View {
+        let key = self.copy_key(view, order, padding);
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();
         }

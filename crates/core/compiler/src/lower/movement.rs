@@ -51,6 +51,11 @@ impl SegmentBuilder<'_> {
         if let Some(view) = x.reshape(&ty.shape) {
             return view;
         }
+        // A gradient is read in two shapes, by the matmuls for the input and for the weight.
+        let dense_copy = self.copy_key(&x, &row_major(x.rank()), 0);
+        if let Some(view) = self.copies.get(&dense_copy).and_then(|copy| copy.reshape(&ty.shape)) {
+            return view;
+        }
         // A contiguous axis that survives stays contiguous, as the channels of an enlarged image
         // do.
         let contiguous = (0..x.rank()).find(|&axis| x.strides[axis].is(1) && !x.shape[axis].is(1));
@@ -62,8 +67,11 @@ impl SegmentBuilder<'_> {
         if output.reshape(&x.shape).is_none() {
             output = self.temporary(ty);
         }
-        let reshaped = output.reshape(&x.shape);
-        self.copy(&reshaped.expect("a dense view takes any shape"), &x);
+        let reshaped = output.reshape(&x.shape).expect("a dense view takes any shape");
+        self.copy(&reshaped, &x);
+        if reshaped.is_dense() {
+            self.copies.insert(dense_copy, reshaped);
+        }
         output
     }
 

@@ -4,7 +4,7 @@ use schwann_ir::ops::{
     Attention, BinaryFn, Compare, Comparison, EmptyRows, MatMul, Select, Sequences, Softmax,
     UnaryFn,
 };
-use schwann_ir::{DType, Expr};
+use schwann_ir::{DType, Expr, Op};
 
 use super::{as_scaled, settle, unscale};
 
@@ -37,6 +37,15 @@ pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
         .chain(bias)
         .collect();
     Some(expr.builder().apply(attention, &operands))
+}
+
+/// Drops a bias of zeros, which is what a mask that hides nothing becomes.
+pub(super) fn drop_zero_bias(expr: Expr<'_>) -> Option<Expr<'_>> {
+    let (Op::Attention(attention), operands) = expr.definition()? else {
+        return None;
+    };
+    let (rest, bias) = operands.split_at(3 + attention.sequences.tables());
+    (bias.first()?.as_scalar()? == 0.0).then(|| expr.builder().apply(attention, rest))
 }
 
 /// `x`, if `expr` is `x` with zeros for its NaNs.

@@ -38,6 +38,7 @@ const RULES: &[Rule] = &[
     norm::recover,
     norm::absorb_affine,
     attention::recover,
+    attention::drop_zero_bias,
 ];
 
 /// Simplifies `graph`, recovers its composites and leaves out its dead work. Results may change by
