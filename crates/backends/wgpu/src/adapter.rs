@@ -33,13 +33,11 @@ pub struct Adapter {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// There is no adapter.
-    #[error(
-        "no GPU was found; install its Vulkan, Metal or DirectX 12 driver, or use the device `cpu`"
-    )]
+    #[error("no GPU was found; {DRIVER_ADVICE}, or use the device `cpu`")]
     NoGpu,
     /// Every adapter is emulated on the CPU.
     #[error(
-        "no GPU was found, only `{}`, which emulates one on the CPU; use the device `cpu`, or `gpu:{}` if you mean to test on that",
+        "no GPU was found, only `{}`, which emulates one on the CPU; {DRIVER_ADVICE}, or use the device `cpu`, or `gpu:{}` if you mean to test on that",
         .0.name, .0.index
     )]
     OnlySoftware(Adapter),
@@ -64,6 +62,12 @@ pub enum Error {
     Forked,
 }
 
+const DRIVER_ADVICE: &str = if cfg!(target_os = "linux") {
+    "install its Vulkan driver and `libvulkan1` (in a container with an NVIDIA GPU, also `libegl1` and `libxext6`, and add `graphics` to `NVIDIA_DRIVER_CAPABILITIES`)"
+} else {
+    "install its driver"
+};
+
 pub(crate) const FORKED: &str = "a GPU cannot be used in a process that was forked after it was opened; spawn the process instead";
 
 /// Makes a GPU behave like a lesser one, so that one machine can test the paths of others.
@@ -73,6 +77,10 @@ pub struct Restrictions {
     pub is_basic: bool,
     /// The most bytes in one binding.
     pub binding_len: Option<usize>,
+    /// How often to double the driver's bound on the size of subgroups, as if it were loose.
+    pub subgroup_doublings: u32,
+    /// The rows and columns of the only cooperative matrices to use.
+    pub fragment: Option<u32>,
 }
 
 const TENSOR_CORE_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
@@ -81,9 +89,13 @@ const TENSOR_CORE_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
 
 /// The tensor cores of `adapter`. wgpu accepts shapes that the driver lacks, so only the
 /// driver's list counts.
-fn tensor_cores_of(adapter: &wgpu::Adapter) -> Option<TensorCores> {
+fn tensor_cores_of(adapter: &wgpu::Adapter, restrictions: Restrictions) -> Option<TensorCores> {
     /// The shared memory that the cooperative matmul needs.
     const WORKGROUP_BYTES: u32 = 27 << 10;
+    if restrictions.is_basic || is_before_vulkan_1_3(adapter) {
+        return None;
+    }
+    // WGSL has no other shapes.
     let suits = |shape: &CooperativeMatrixProperties| {
         (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
             && matches!(
@@ -96,8 +108,9 @@ fn tensor_cores_of(adapter: &wgpu::Adapter) -> Option<TensorCores> {
         .into_iter()
         .filter(suits)
         .map(|shape| shape.m_size)
+        .filter(|&size| restrictions.fragment.is_none_or(|only| size == only))
         .max()?;
-    let largest_subgroup = adapter.get_info().subgroup_max_size;
+    let largest_subgroup = adapter.get_info().subgroup_max_size << restrictions.subgroup_doublings;
     let limits = adapter.limits();
     let has_room = 4 * largest_subgroup
         <= limits
@@ -108,6 +121,23 @@ fn tensor_cores_of(adapter: &wgpu::Adapter) -> Option<TensorCores> {
         fragment: fragment as usize,
         largest_subgroup: largest_subgroup as usize,
     })
+}
+
+/// Cooperative matrices need full subgroups. wgpu does not ask for those, so only SPIR-V 1.6
+/// implies them, which it writes from Vulkan 1.3 on.
+#[cfg(any(target_os = "linux", windows))]
+#[allow(unsafe_code)]
+fn is_before_vulkan_1_3(adapter: &wgpu::Adapter) -> bool {
+    const VULKAN_1_3: u32 = 1 << 22 | 3 << 12;
+    // SAFETY: the driver's handle is only read, and not destroyed.
+    let vulkan = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() };
+    vulkan
+        .is_some_and(|own| own.physical_device_capabilities().properties().api_version < VULKAN_1_3)
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
+fn is_before_vulkan_1_3(_adapter: &wgpu::Adapter) -> bool {
+    false
 }
 
 /// The kinds of adapter and their names, the best first.
@@ -140,7 +170,7 @@ static FOUND: LazyLock<(u32, Vec<(Adapter, wgpu::Adapter)>)> = LazyLock::new(|| 
         .enumerate()
         .map(|(index, (kind, own))| {
             let info = own.get_info();
-            let tensor_cores = tensor_cores_of(own).is_some();
+            let tensor_cores = tensor_cores_of(own, Restrictions::default()).is_some();
             let driver = format!("{} {}", info.driver, info.driver_info)
                 .trim()
                 .into();
@@ -218,7 +248,7 @@ fn choose(adapters: &[Adapter], index: Option<usize>) -> Result<usize, Error> {
 #[allow(unsafe_code)]
 fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
     let (described, adapter) = &FOUND.1[index];
-    let tensor_cores = tensor_cores_of(adapter).filter(|_| !restrictions.is_basic);
+    let tensor_cores = tensor_cores_of(adapter, restrictions);
     let mut wanted = Features::TIMESTAMP_QUERY;
     wanted.set(Features::SHADER_INT64, !restrictions.is_basic);
     wanted.set(TENSOR_CORE_FEATURES, tensor_cores.is_some());

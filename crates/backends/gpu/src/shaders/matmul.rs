@@ -1,6 +1,8 @@
 //! Matmuls and convolutions: tiled, on tensor cores, as matvecs, or with one dot product for each
 //! thread.
 
+use std::fmt::Write;
+
 use schwann_ir::{DType, Dim};
 use schwann_plan::{Contraction, Format, View};
 
@@ -46,6 +48,49 @@ fn define_dequantize(writer: &mut Writer, bits: usize, operands: &[View]) {
     writer.constant("BITS", bits);
     writer.constant("BLOCK", bytes.expect("a block has a fixed size") * 8 / bits);
     writer.add(wgsl!("dequantize"));
+}
+
+/// The kernel for tensor cores. It is unrolled over a subgroup's fragments, so that each
+/// accumulator stays in registers.
+fn cooperative_kernel(fragment: usize) -> String {
+    let columns = (0..SIDE / 2).step_by(fragment);
+    let mut kernel = wgsl!("matmul_cooperative").to_owned();
+    let mut sums = String::new();
+    for (half, rows) in [("UPPER", 0..SIDE / 4), ("LOWER", SIDE / 4..SIDE / 2)] {
+        let mut products = String::new();
+        let mut stores = String::new();
+        for i in rows.step_by(fragment) {
+            _ = writeln!(
+                products,
+                "let left{i} = coopLoadT<Left>(&left_tile[(own.x + {i}u) * PITCH + k], PITCH);"
+            );
+            for j in columns.clone() {
+                let sum = format!("sums{i}_{j}");
+                _ = writeln!(sums, "var {sum} = Sums();");
+                _ = writeln!(
+                    products,
+                    "{sum} = coopMultiplyAdd(left{i}, right{j}, {sum});"
+                );
+                _ = writeln!(
+                    stores,
+                    "coopStoreT({sum}, &output_tile[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);"
+                );
+            }
+        }
+        kernel = kernel
+            .replace(&format!("ADD_{half}_PRODUCTS"), &products)
+            .replace(&format!("STORE_{half}_SUMS"), &stores);
+    }
+    let mut loads = String::new();
+    for j in columns {
+        _ = writeln!(
+            loads,
+            "let right{j} = coopLoad<Right>(&right_tile[(own.y + {j}u) * PITCH + k], PITCH);"
+        );
+    }
+    kernel
+        .replace("DECLARE_SUMS", &sums)
+        .replace("LOAD_RIGHT", &loads)
 }
 
 impl<'a> Gemm<'a> {
@@ -229,34 +274,7 @@ impl<'a> Gemm<'a> {
                 "alias {name} = coop_mat{fragment}x{fragment}<{element}, {role}>;"
             ));
         }
-        // Unrolled, so that each accumulator stays in registers.
-        let starts = || (0..SIDE / 2).step_by(fragment);
-        let for_each_sum = |line: &dyn Fn(usize, usize) -> String| -> String {
-            starts()
-                .flat_map(|row| starts().map(move |column| line(row, column) + "\n"))
-                .collect()
-        };
-        let loads = starts().map(|start| {
-            format!(
-                "let left{start} = coopLoadT<Left>(&left_tile[(own.x + {start}u) * PITCH + k], PITCH);\n\
-                 let right{start} = coopLoad<Right>(&right_tile[(own.y + {start}u) * PITCH + k], PITCH);\n"
-            )
-        });
-        let products = for_each_sum(&|i, j| {
-            format!("sums{i}_{j} = coopMultiplyAdd(left{i}, right{j}, sums{i}_{j});")
-        });
-        let store = |i, j| {
-            format!(
-                "coopStoreT(sums{i}_{j}, &output_tile[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);"
-            )
-        };
-        let kernel = wgsl!("matmul_cooperative")
-            .replace(
-                "DECLARE_SUMS",
-                &for_each_sum(&|i, j| format!("var sums{i}_{j} = Sums();")),
-            )
-            .replace("ADD_PRODUCTS", &(loads.collect::<String>() + &products))
-            .replace("STORE_SUMS", &for_each_sum(&store));
+        let kernel = cooperative_kernel(fragment);
         self.tiles(writer, 32, &kernel, 4 * largest_subgroup)
     }
 

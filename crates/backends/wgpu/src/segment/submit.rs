@@ -90,7 +90,9 @@ impl LoadedSegment {
                 }
                 _ => dispatches.push(Dispatch {
                     step: launch.step,
-                    kernel: self.steps[launch.step].variants[launch.variant].name.clone(),
+                    kernel: self.steps[launch.step].variants[launch.variant]
+                        .name
+                        .clone(),
                     flops: launch.flops,
                     time,
                 }),

@@ -15,6 +15,8 @@ use crate::kernels::{convolution, epilogue, top_k};
 const BASIC: Restrictions = Restrictions {
     is_basic: true,
     binding_len: None,
+    subgroup_doublings: 0,
+    fragment: None,
 };
 
 fn timed(sample: &Sample) -> Vec<StepTime> {
@@ -84,6 +86,22 @@ fn a_profile_says_which_steps_use_tensor_cores() {
     contexts::restrict(BASIC);
     assert_eq!(kernel_of(&layer(70, Format::Fp16)), "matmul_fp16");
     assert_eq!(kernel_of(&layer(70, Format::Auto)), "matmul");
+}
+
+#[test]
+fn tensor_cores_suit_any_number_of_subgroups_and_each_fragment() {
+    for fragment in [8, 16] {
+        for subgroup_doublings in 0..3 {
+            let device = contexts::restrict(Restrictions {
+                subgroup_doublings,
+                fragment: Some(fragment),
+                ..Restrictions::default()
+            });
+            let has_tensor_cores = device.backend().matmul_format(Format::Auto, true) == Format::Fp16;
+            let kernel = kernel_of(&layer(70, Format::Auto));
+            assert_eq!(kernel == "matmul_fp16_tensor", has_tensor_cores);
+        }
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 // Each subgroup takes a quarter of the output tile, in matrices of FRAGMENT by FRAGMENT. There are
-// at least four subgroups, whatever their size. Any more repeat the first ones, since these
-// operations allow no branch around them.
+// at least four subgroups, whatever size the driver gives them. If there are eight, as on Apple's
+// GPUs and on AMD's in wave32, each takes half as many rows. Any more repeat the first ones, since
+// these operations allow no branch on the subgroup.
 
 // Keeps the rows aligned, and in different banks.
 const PITCH = TILE_K + 8u;
@@ -15,6 +16,8 @@ var<workgroup> line_scales: array<f32, 2u * SIDE>;
 // The bits of the largest magnitudes in the left and the right tiles.
 var<workgroup> largest: array<atomic<u32>, 2>;
 var<workgroup> needs_scales: bool;
+// Only through workgroup memory does this count as uniform.
+var<workgroup> has_eight_subgroups: bool;
 
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 
@@ -47,11 +50,16 @@ fn unscaled(total: f32, row: u32, column: u32) -> f32 {
 // they did not fit, a second one scales each row and column.
 fn work(group: u32, thread: u32) {
     let corner = corner_of(group);
-    let own = vec2(subgroup / 2u % 2u, subgroup % 2u) * (SIDE / 2u);
     var is_scaled = false;
     if thread < 2u {
         atomicStore(&largest[thread], 0u);
     }
+    if thread == 0u {
+        has_eight_subgroups = subgroups >= 8u;
+    }
+    let has_lower_half = !workgroupUniformLoad(&has_eight_subgroups);
+    let height = select(SIDE / 4u, SIDE / 2u, has_lower_half);
+    let own = vec2(subgroup / 2u * height % SIDE, subgroup % 2u * (SIDE / 2u));
     for (var attempt = 0u; attempt < 2u; attempt++) {
         DECLARE_SUMS
         var seen = vec2u();
@@ -69,11 +77,18 @@ fn work(group: u32, thread: u32) {
             }
             workgroupBarrier();
             for (var k = 0u; k < TILE_K; k += FRAGMENT) {
-                ADD_PRODUCTS
+                LOAD_RIGHT
+                ADD_UPPER_PRODUCTS
+                if has_lower_half {
+                    ADD_LOWER_PRODUCTS
+                }
             }
             workgroupBarrier();
         }
-        STORE_SUMS
+        STORE_UPPER_SUMS
+        if has_lower_half {
+            STORE_LOWER_SUMS
+        }
         if !KEEPS_RANGE || attempt == 1u {
             break;
         }
