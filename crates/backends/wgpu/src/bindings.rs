@@ -6,6 +6,23 @@ use schwann_gpu::shaders::{Load, Shader, bits_type};
 
 const WORD: usize = size_of::<u32>();
 
+pub(crate) const UNIFORMS_BINDING: u32 = 0;
+pub(crate) const FAULT_BINDING: u32 = 1;
+/// The parts of a shader's buffers are bound from here on.
+pub(crate) const FIRST_BUFFER_BINDING: u32 = 2;
+
+const TRANSPARENT: &str = "fn opaque(bits: u32) -> u32 { return bits; }";
+/// wgpu cannot turn off Metal's fast math, and Vulkan allows the same liberties. The uniform is the
+/// number of workgroups, which is below 2^31.
+const OPAQUE: &str = "fn opaque(bits: u32) -> u32 { return bits ^ (uniforms[0].y >> 31u); }";
+
+/// Whether `shader` writes or reads the fault record. The others do not bind it, since wgpu puts a
+/// barrier between any two dispatches that may write one buffer.
+pub(crate) fn uses_fault(shader: &Shader, writes_state: bool) -> bool {
+    let code = shader.own_code();
+    writes_state || code.contains("fail(") || code.contains("entry_of(")
+}
+
 /// The complete source of `shader`. Its buffer `i` has `parts[i]` bindings, all but the last of
 /// `part_len` bytes. A run goes on after a fault, but if the shader `writes_state` that outlasts
 /// the run, it then leaves that unchanged.
@@ -20,12 +37,12 @@ pub(crate) fn source(
     } else {
         include_str!("wgsl/main.wgsl")
     });
-    source += &shader.source();
+    source += &shader.source().replace(TRANSPARENT, OPAQUE);
     source += include_str!("wgsl/fault.wgsl");
 
     // Other threads have the rest of a word that is written in part.
     let has_narrow_stores = shader.stores.iter().any(|&bytes| bytes < WORD);
-    let mut binding = 2;
+    let mut binding = FIRST_BUFFER_BINDING as usize;
     for (index, &parts) in parts.iter().enumerate() {
         let buffer = Buffer {
             index,
@@ -150,4 +167,56 @@ fn store_function(bytes: usize, writes_state: bool) -> String {
     }
     let ty = bits_type(bytes);
     format!("fn store_{bytes}(i: u32, bits: {ty}) {{ {body} }}\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use schwann_gpu::shaders::{Target, TensorCores, shaders};
+    use schwann_ir::{DType, Dim};
+    use schwann_plan::{Compute, Contraction, Format, MatMul, View};
+
+    use super::*;
+    use crate::pipeline::diagnose;
+
+    /// A square matmul on tensor cores with this `fragment`.
+    fn matmul(fragment: usize) -> Shader {
+        let target = Target {
+            tensor_cores: Some(TensorCores {
+                fragment,
+                largest_subgroup: 64,
+            }),
+            subgroup_size: None,
+        };
+        let compute = Compute::MatMul(MatMul {
+            batch_axes: 0,
+            contraction: Contraction {
+                format: Format::Fp16,
+                ..Contraction::default()
+            },
+        });
+        let shape = [100_usize; 2].map(Dim::from);
+        let operands = [0, 1, 2].map(|buffer| View::dense(buffer, DType::F32, &shape));
+        shaders(target, &compute, &operands).remove(0)
+    }
+
+    /// A driver runs only the fragments that it lists.
+    #[test]
+    fn each_fragment_gives_a_valid_shader() {
+        for fragment in [8, 16] {
+            let source = source(&matmul(fragment), &[1; 3], 1 << 20, false);
+            assert!(source.contains(&format!("coop_mat{fragment}x{fragment}")));
+            assert_eq!(diagnose(&source), None);
+        }
+    }
+
+    #[test]
+    fn constants_are_hidden_from_the_driver() {
+        assert!(source(&matmul(8), &[1; 3], 1 << 20, false).contains(OPAQUE));
+    }
+
+    #[test]
+    fn a_matmul_needs_the_fault_record_only_to_write_state() {
+        assert!(!uses_fault(&matmul(8), false));
+        assert!(uses_fault(&matmul(8), true));
+    }
 }

@@ -8,6 +8,7 @@ mod backend;
 mod bindings;
 mod device;
 mod memory;
+mod parallel;
 mod pipeline;
 mod segment;
 mod slots;

@@ -8,20 +8,36 @@ use schwann_gpu::shaders::Shader;
 use schwann_runtime::RunError;
 use wgpu::{BufferBindingType, naga};
 
+use crate::bindings::{self, FAULT_BINDING, FIRST_BUFFER_BINDING, UNIFORMS_BINDING};
 use crate::device::Gpu;
 
 pub(crate) struct Pipeline {
     pub compute: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
+    /// Whether the layout has the fault record.
+    pub uses_fault: bool,
 }
 
 /// The pipelines of a GPU, by their WGSL source.
 #[derive(Default)]
-pub(crate) struct Pipelines(Mutex<HashMap<String, Weak<Pipeline>>>);
+pub(crate) struct Pipelines(Mutex<HashMap<String, Arc<Entry>>>);
+
+/// Is locked while its pipeline compiles, so that only the threads that need this one wait.
+type Entry = Mutex<Weak<Pipeline>>;
+
+impl Pipelines {
+    fn entry(&self, source: &str) -> Arc<Entry> {
+        let mut known = self.0.lock();
+        if known.len() == known.capacity() {
+            known
+                .retain(|_, entry| Arc::strong_count(entry) > 1 || entry.lock().strong_count() > 0);
+        }
+        known.entry(source.into()).or_default().clone()
+    }
+}
 
 impl Pipeline {
-    /// The pipeline of `shader`, whose buffer `i` has `parts[i]` bindings. The bindings are the
-    /// uniforms, the fault record, and then those parts.
+    /// The pipeline of `shader`, whose buffer `i` has `parts[i]` bindings.
     pub fn of(
         gpu: &Gpu,
         shader: &Shader,
@@ -35,12 +51,14 @@ impl Pipeline {
             );
             return Err(gpu.error(problem));
         }
-        let source = crate::bindings::source(shader, parts, gpu.part_len, writes_state);
-        let mut known = gpu.pipelines.0.lock();
-        if let Some(pipeline) = known.get(&source).and_then(Weak::upgrade) {
+        let source = bindings::source(shader, parts, gpu.part_len, writes_state);
+        let entry = gpu.pipelines.entry(&source);
+        let mut known = entry.lock();
+        if let Some(pipeline) = known.upgrade() {
             return Ok(pipeline);
         }
-        let compiled = gpu.guarded(|| Ok(Self::compile(&gpu.device, &source, parts)));
+        let uses_fault = bindings::uses_fault(shader, writes_state);
+        let compiled = gpu.guarded(|| Ok(Self::compile(&gpu.device, &source, parts, uses_fault)));
         let pipeline = Arc::new(compiled.map_err(|error| match diagnose(&source) {
             Some(problem) => gpu.error(format_args!(
                 "cannot compile the shader of `{}`, which is a bug of schwann: {problem}",
@@ -48,19 +66,13 @@ impl Pipeline {
             )),
             None => error,
         })?);
-        if known.len() == known.capacity() {
-            known.retain(|_, pipeline| pipeline.strong_count() > 0);
-        }
-        known.insert(source, Arc::downgrade(&pipeline));
+        *known = Arc::downgrade(&pipeline);
         Ok(pipeline)
     }
 
     #[allow(unsafe_code)]
-    fn compile(device: &wgpu::Device, source: &str, parts: &[usize]) -> Self {
-        let storage = (0..=parts.iter().sum()).map(|place: usize| BufferBindingType::Storage {
-            read_only: place > parts[0],
-        });
-        let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
+    fn compile(device: &wgpu::Device, source: &str, parts: &[usize], uses_fault: bool) -> Self {
+        let entry = |binding, ty| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
             ty: wgpu::BindingType::Buffer {
@@ -70,12 +82,17 @@ impl Pipeline {
             },
             count: None,
         };
-        let entries: Vec<_> = [BufferBindingType::Uniform]
-            .into_iter()
-            .chain(storage)
-            .zip(0..)
-            .map(entry)
-            .collect();
+        let mut entries = vec![entry(UNIFORMS_BINDING, BufferBindingType::Uniform)];
+        if uses_fault {
+            entries.push(entry(
+                FAULT_BINDING,
+                BufferBindingType::Storage { read_only: false },
+            ));
+        }
+        for (part, binding) in (0..parts.iter().sum::<usize>()).zip(FIRST_BUFFER_BINDING..) {
+            let read_only = part >= parts[0];
+            entries.push(entry(binding, BufferBindingType::Storage { read_only }));
+        }
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
             label: None,
             entries: &entries,
@@ -107,12 +124,16 @@ impl Pipeline {
             },
             cache: None,
         });
-        Self { compute, layout }
+        Self {
+            compute,
+            layout,
+            uses_fault,
+        }
     }
 }
 
 /// What is wrong with `source`, with the lines in question. wgpu's own error says neither.
-fn diagnose(source: &str) -> Option<String> {
+pub(crate) fn diagnose(source: &str) -> Option<String> {
     use naga::valid::{Capabilities, ValidationFlags, Validator};
     let module = match naga::front::wgsl::parse_str(source) {
         Ok(module) => module,

@@ -13,8 +13,10 @@ use schwann_plan::{Segment, Storage, View};
 use schwann_runtime::{Access, Allocation, DeviceBuffer, DeviceSegment, RunError, RunHooks};
 use wgpu::BufferUsages;
 
+use crate::bindings::{FAULT_BINDING, FIRST_BUFFER_BINDING, UNIFORMS_BINDING};
 use crate::device::Gpu;
 use crate::memory::Memory;
+use crate::parallel;
 use crate::pipeline::Pipeline;
 use crate::slots::{self, Scratch};
 
@@ -120,12 +122,14 @@ impl LoadedSegment {
             let writes_state = written.is_some_and(|own| matches!(own.storage, Storage::State(_)));
             BoundShader::new(gpu, shader, parts, writes_state)
         };
-        let mut cache = RunCache::default();
-        for step in &steps {
+        let compile_step = |step: &LoadedStep| {
             let passes = |variant: &Variant| variant.passes.iter().map(compile).collect();
-            let bound = step.variants.iter().map(passes);
-            cache.bound.push(bound.collect::<Result<_, _>>()?);
-        }
+            step.variants.iter().map(passes).collect()
+        };
+        let mut cache = RunCache {
+            bound: parallel::try_map(&steps, compile_step)?,
+            ..RunCache::default()
+        };
         let constants = constants.iter().map(|memory| Memory::of(memory.as_ref()?));
         let slot_of = slots::assign(segment, &scratch);
         cache.slots.resize(
@@ -307,16 +311,14 @@ impl LoadedSegment {
             let storage = operands
                 .zip(&bound.parts)
                 .flat_map(|((memory, _), &parts)| &memory.parts[..parts]);
-            let resources = [uniforms].into_iter().chain(
-                [&self.fault]
-                    .into_iter()
-                    .chain(storage)
-                    .map(wgpu::Buffer::as_entire_binding),
-            );
-            let entries: Vec<_> = resources
-                .zip(0..)
-                .map(|(resource, binding)| wgpu::BindGroupEntry { binding, resource })
-                .collect();
+            let entry = |binding, resource| wgpu::BindGroupEntry { binding, resource };
+            let mut entries = vec![entry(UNIFORMS_BINDING, uniforms)];
+            if bound.pipeline.uses_fault {
+                entries.push(entry(FAULT_BINDING, self.fault.as_entire_binding()));
+            }
+            for (part, binding) in storage.zip(FIRST_BUFFER_BINDING..) {
+                entries.push(entry(binding, part.as_entire_binding()));
+            }
             let descriptor = wgpu::BindGroupDescriptor {
                 label: None,
                 layout: &bound.pipeline.layout,

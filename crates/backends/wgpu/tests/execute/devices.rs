@@ -97,7 +97,8 @@ fn tensor_cores_suit_any_number_of_subgroups_and_each_fragment() {
                 fragment: Some(fragment),
                 ..Restrictions::default()
             });
-            let has_tensor_cores = device.backend().matmul_format(Format::Auto, true) == Format::Fp16;
+            let has_tensor_cores =
+                device.backend().matmul_format(Format::Auto, true) == Format::Fp16;
             let kernel = kernel_of(&layer(70, Format::Auto));
             assert_eq!(kernel == "matmul_fp16_tensor", has_tensor_cores);
         }
@@ -332,4 +333,18 @@ fn auto_keeps_the_range_of_float32() {
             }
         }
     }
+}
+
+/// With the constants in sight, fast math may regroup this into `(x + 1e10) * mask - 1e10`.
+#[test]
+fn a_large_constant_does_not_swallow_a_value() {
+    let case = Case::new(0);
+    let shape = [Dim::from(4_usize)];
+    let given = |values: [f32; 4]| case.given(&shape, Tensor::new(&[4], values.to_vec()).unwrap());
+    let x = given([0.5, -3.0, 7.0, 2.0]);
+    let mask = given([1.0, 1.0, 0.0, 1.0]);
+    case.builder
+        .output("y", x * mask + (mask.scalar(1.0) - mask) * -1e10);
+    let found = case.finish().run_everywhere()[0][0].floats();
+    assert_eq!(found, [0.5, -3.0, -1e10, 2.0]);
 }

@@ -11,13 +11,17 @@ fn entry_of(index: vec2u, size: u32) -> u32 {
     return size;
 }
 
+// A back end whose compiler uses fast math redefines this, so that the compiler cannot tell what it
+// returns. It then finds no infinity to assume away, and no constants to regroup.
+fn opaque(bits: u32) -> u32 { return bits; }
+
 // By the bits, since a driver may assume that no float is NaN.
-fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+fn is_nan(x: f32) -> bool { return (opaque(bitcast<u32>(x)) & 0x7fffffffu) > 0x7f800000u; }
 fn nan() -> f32 { return from_float32(0x7fc00000u); }
 fn infinity() -> f32 { return from_float32(0x7f800000u); }
 
 // A narrow type has its bits at the low end, and anything above them.
-fn from_float32(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn from_float32(bits: u32) -> f32 { return bitcast<f32>(opaque(bits)); }
 fn from_float16(bits: u32) -> f32 { return unpack2x16float(bits).x; }
 fn from_bfloat16(bits: u32) -> f32 { return bitcast<f32>(bits << 16u); }
 fn from_bool(bits: u32) -> bool { return (bits & 0xffu) != 0u; }

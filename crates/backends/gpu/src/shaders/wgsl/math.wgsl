@@ -15,7 +15,9 @@ fn math_exp(x: f32) -> f32 {
     let within = clamp(x, -88.0, 89.0);
     let whole = floor(within * LOG2_E);
     // ln 2 in two parts; the first has so few bits that its product with a whole exponent is exact.
-    let rest = fma(whole, 2.1219444e-4, fma(whole, -0.693359375, within));
+    // Going through the bits keeps fast math from adding the parts first.
+    let coarse = from_float32(to_float32(fma(whole, -0.693359375, within)));
+    let rest = fma(whole, 2.1219444e-4, coarse);
     return select(exp2_of_fraction(rest * LOG2_E) * from_float32(u32(whole + 127.0) << 23u), x, is_nan(x));
 }
 
