@@ -81,6 +81,8 @@ pub struct Restrictions {
     pub subgroup_doublings: u32,
     /// The rows and columns of the only cooperative matrices to use.
     pub fragment: Option<u32>,
+    /// The most work in one submission, in floating-point operations or their equivalent.
+    pub submission_work: Option<u64>,
 }
 
 const TENSOR_CORE_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
@@ -258,6 +260,8 @@ fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
         // SAFETY: the one experimental feature is used only in the shapes that the driver lists, on
         // workgroup memory.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+        // The default stages in blocks of up to 128 MiB, half of the heap without resizable BAR.
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
         ..Default::default()
     };
     let refused = |error: wgpu::RequestDeviceError| Error::Refused {
@@ -276,8 +280,15 @@ fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
         queue,
         capabilities,
         tensor_cores,
-        restrictions.binding_len,
+        restrictions,
     ))
+}
+
+/// An unshared device on the first adapter.
+#[cfg(test)]
+pub(crate) fn test_gpu() -> Arc<Gpu> {
+    let index = usable(Some(0)).expect("without a GPU, run these tests through `scripts/lavapipe`");
+    request(index, Restrictions::default()).unwrap().into()
 }
 
 #[cfg(test)]

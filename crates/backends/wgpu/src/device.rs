@@ -5,27 +5,38 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once, OnceLock, mpsc};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use schwann_compiler::Backend;
 use schwann_gpu::shaders::TensorCores;
 use schwann_plan::Segment;
 use schwann_runtime::{Allocation, Cancellation, Device, DeviceSegment, RunError};
 
-use crate::adapter::{FORKED, is_forked};
+use crate::adapter::{FORKED, Restrictions, is_forked};
 use crate::backend::Capabilities;
 use crate::memory::Memory;
 use crate::pipeline::Pipelines;
+use crate::pool::Pool;
+use crate::queue::Queue;
 use crate::segment::LoadedSegment;
+
+/// A desktop resets a GPU whose submission takes too long: Windows after two seconds. This is half
+/// a second at 100 GFLOPS, and still a millisecond at 50 TFLOPS, which hides the cost of submitting.
+const SUBMISSION_WORK: u64 = 50_000_000_000;
 
 pub(crate) struct Gpu {
     pub name: String,
     pub device: wgpu::Device,
-    pub queue: wgpu::Queue,
+    pub queue: Queue,
     pub capabilities: Capabilities,
     pub tensor_cores: Option<TensorCores>,
     pub limits: wgpu::Limits,
     /// The most bytes in one binding. It is a power of two.
     pub part_len: usize,
+    /// The most work in one submission, in floating-point operations or their equivalent.
+    pub submission_work: u64,
     pub pipelines: Pipelines,
+    pub pool: Pool,
+    copy_scratch: Mutex<Option<wgpu::Buffer>>,
     /// The driver's reason, once the device is lost.
     lost: Arc<OnceLock<String>>,
 }
@@ -37,7 +48,7 @@ impl Gpu {
         queue: wgpu::Queue,
         capabilities: Capabilities,
         tensor_cores: Option<TensorCores>,
-        binding_len: Option<usize>,
+        restrictions: Restrictions,
     ) -> Self {
         let lost = Arc::new(OnceLock::new());
         let limits = device.limits();
@@ -47,17 +58,21 @@ impl Gpu {
             .max_storage_buffer_binding_size
             .min(limits.max_buffer_size)
             .min(1 << 31) as usize;
+        let binding_len = restrictions.binding_len;
         let part_len = 1 << binding_len.map_or(largest, |len| len.min(largest)).ilog2();
 
         Self {
             name,
             device,
-            queue,
+            queue: Queue::new(queue),
             capabilities,
             tensor_cores,
             limits,
             part_len,
+            submission_work: restrictions.submission_work.unwrap_or(SUBMISSION_WORK),
             pipelines: Pipelines::default(),
+            pool: Pool::default(),
+            copy_scratch: Mutex::default(),
             lost,
         }
     }
@@ -155,6 +170,17 @@ impl Gpu {
         )
     }
 
+    /// A buffer of at least `len` bytes that copies pass through.
+    pub fn copy_scratch(&self, len: usize) -> Result<wgpu::Buffer, RunError> {
+        let mut kept = self.copy_scratch.lock();
+        if let Some(buffer) = kept.as_ref().filter(|buffer| buffer.size() >= len as u64) {
+            return Ok(buffer.clone());
+        }
+        let usage = wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+        let buffer = self.guarded(|| Ok(self.buffer(len, usage)))?;
+        Ok(kept.insert(buffer).clone())
+    }
+
     pub fn encoder(&self) -> wgpu::CommandEncoder {
         self.device.create_command_encoder(&Default::default())
     }
@@ -172,7 +198,7 @@ impl Gpu {
         const POLL_INTERVAL: Duration = Duration::from_millis(20);
         let submission = self
             .queue
-            .submit([encoder.finish()])
+            .submit(encoder)
             .ok_or_else(|| self.error("has taken no work"))?;
         let (sender, mapped) = mpsc::channel();
         for readback in readbacks {
@@ -225,6 +251,10 @@ impl Device for Handle {
 
     fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, RunError> {
         Ok(Memory::new(&self.0, len)?)
+    }
+
+    fn allocate_uninit(&self, len: usize) -> Result<Arc<dyn Allocation>, RunError> {
+        Ok(self.0.pool.allocate(&self.0, len)?)
     }
 
     fn load(

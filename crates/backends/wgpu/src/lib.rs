@@ -1,7 +1,7 @@
 //! Runs segments on a GPU, through wgpu.
 //!
 //! No driver is loaded before [`adapters`] or [`open`] is called. A segment's steps become shaders
-//! once, its weights stay on the device, and a run is one submission.
+//! once, its weights stay on the device, and the host waits once for each run.
 
 mod adapter;
 mod backend;
@@ -10,6 +10,8 @@ mod device;
 mod memory;
 mod parallel;
 mod pipeline;
+mod pool;
+mod queue;
 mod segment;
 mod slots;
 mod timing;

@@ -4,23 +4,39 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use schwann_runtime::{Allocation, Cancellation, RunError};
 use wgpu::BufferUsages;
 
 use crate::device::Gpu;
 
-/// The most bytes that go through the host's staging memory at a time.
-const TRANSFER: usize = 64 << 20;
+/// The host waits for the GPU once so many bytes are staged. Without resizable BAR, wgpu stages in
+/// a heap of about 256 MiB that the desktop shares, and gives up the device if that is full.
+const UPLOAD: usize = 8 << 20;
+/// The most bytes that are downloaded at a time.
+const DOWNLOAD: usize = 64 << 20;
 const WORD: usize = size_of::<u32>();
 
 pub(crate) struct Memory {
     gpu: Arc<Gpu>,
-    /// Unique within the process, and never reused.
+    pub buffers: Arc<Buffers>,
+}
+
+/// The parts of an allocation. They may outlast it, and then serve another.
+pub(crate) struct Buffers {
+    /// Unique within the process.
     pub id: u64,
     pub len: usize,
     pub parts: Vec<wgpu::Buffer>,
+    /// Whether a [`Memory`] has them.
+    is_taken: AtomicBool,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.buffers.is_taken.store(false, Ordering::Release);
+    }
 }
 
 impl Memory {
@@ -45,11 +61,26 @@ impl Memory {
         };
         let id = IDS.fetch_add(1, Ordering::Relaxed);
         let parts = (0..count).map(part).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Self {
-            gpu: gpu.clone(),
+        let buffers = Buffers {
             id,
             len,
             parts,
+            is_taken: true.into(),
+        };
+        Ok(Arc::new(Self {
+            gpu: gpu.clone(),
+            buffers: buffers.into(),
+        }))
+    }
+
+    /// An allocation in `buffers`, if they have `len` bytes and no other allocation has them.
+    pub fn reuse(gpu: &Arc<Gpu>, buffers: Arc<Buffers>, len: usize) -> Option<Arc<Self>> {
+        if buffers.len != len || buffers.is_taken.swap(true, Ordering::Acquire) {
+            return None;
+        }
+        Some(Arc::new(Self {
+            gpu: gpu.clone(),
+            buffers,
         }))
     }
 
@@ -71,33 +102,26 @@ impl Memory {
             let span =
                 bytes.start..bytes.start + bytes.len().min(most).min(self.gpu.part_len - offset);
             bytes.start = span.end;
-            (!span.is_empty()).then(|| (&self.parts[part], offset as u64, span))
+            (!span.is_empty()).then(|| (&self.buffers.parts[part], offset as u64, span))
         })
     }
 
     /// Queues a write of `bytes` to the start of this memory, ahead of the next submission.
     pub fn enqueue(&self, bytes: &[u8]) -> Result<(), RunError> {
-        for (part, offset, span) in self.spans(0..bytes.len(), TRANSFER) {
-            let (words, rest) = bytes[span.clone()].as_chunks::<WORD>();
+        let gpu = &self.gpu;
+        for (part, offset, span) in self.spans(0..bytes.len(), UPLOAD) {
+            let (words, rest) = bytes[span].as_chunks::<WORD>();
             if !words.is_empty() {
-                self.gpu
-                    .queue
-                    .write_buffer(part, offset, words.as_flattened());
+                gpu.queue.write(part, offset, words.as_flattened());
             }
             if !rest.is_empty() {
                 let last: [u8; WORD] =
                     std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0));
-                self.gpu
-                    .queue
-                    .write_buffer(part, offset + size_of_val(words) as u64, &last);
+                gpu.queue
+                    .write(part, offset + size_of_val(words) as u64, &last);
             }
-            if span.len() == TRANSFER {
-                self.gpu.submit_and_wait(
-                    self.gpu.encoder(),
-                    &[],
-                    &Cancellation::default(),
-                    |_| (),
-                )?;
+            if gpu.queue.staged_bytes() >= UPLOAD {
+                gpu.submit_and_wait(gpu.encoder(), &[], &Cancellation::default(), |_| ())?;
             }
         }
         Ok(())
@@ -122,28 +146,18 @@ impl Memory {
 
 impl Allocation for Memory {
     fn size(&self) -> usize {
-        self.len
+        self.buffers.len
     }
 
     fn write(&self, bytes: &[u8]) -> Result<(), RunError> {
-        // The staging memory is given back only by a submission.
-        const WORTH_WAITING: usize = 1 << 20;
-        self.gpu.guarded(|| {
-            self.enqueue(bytes)?;
-            let wait = || {
-                self.gpu
-                    .submit_and_wait(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())
-            };
-            if bytes.len() >= WORTH_WAITING {
-                wait()
-            } else {
-                Ok(())
-            }
-        })
+        if bytes.len() > self.buffers.len {
+            return Err(RunError::wrong_size());
+        }
+        self.gpu.guarded(|| self.enqueue(bytes))
     }
 
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), RunError> {
-        if offset.saturating_add(bytes.len()) > self.len {
+        if offset.saturating_add(bytes.len()) > self.buffers.len {
             return Err(RunError::wrong_size());
         }
         // A copy starts on a word.
@@ -151,8 +165,8 @@ impl Allocation for Memory {
         self.gpu.guarded(|| {
             let readback = self
                 .gpu
-                .readback_buffer(skipped + bytes.len().min(TRANSFER));
-            for (start, chunk) in (offset..).step_by(TRANSFER).zip(bytes.chunks_mut(TRANSFER)) {
+                .readback_buffer(skipped + bytes.len().min(DOWNLOAD));
+            for (start, chunk) in (offset..).step_by(DOWNLOAD).zip(bytes.chunks_mut(DOWNLOAD)) {
                 let mut encoder = self.gpu.encoder();
                 let len = chunk.len();
                 self.copy_to(&mut encoder, start - skipped..start + len, &readback, 0);
@@ -168,12 +182,10 @@ impl Allocation for Memory {
     }
 
     fn copy_within(&self, pairs: &[[usize; 2]], len: usize) -> Result<(), RunError> {
-        self.gpu.guarded(|| {
-            // A buffer cannot be copied into itself.
+        // A buffer cannot be copied into itself.
+        let scratch = self.gpu.copy_scratch(len)?;
+        let commands = self.gpu.guarded(|| {
             let mut encoder = self.gpu.encoder();
-            let scratch = self
-                .gpu
-                .buffer(len, BufferUsages::COPY_SRC | BufferUsages::COPY_DST);
             for &[from, to] in pairs {
                 self.copy_to(&mut encoder, from..from + len, &scratch, 0);
                 for (part, offset, span) in self.spans(to..to + len, usize::MAX) {
@@ -186,8 +198,38 @@ impl Allocation for Memory {
                     );
                 }
             }
-            self.gpu.queue.submit([encoder.finish()]);
-            Ok(())
-        })
+            Ok(encoder.finish())
+        })?;
+        // A page of the KV cache is copied in each layer, and one submission takes them all.
+        self.gpu.queue.defer(commands);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::adapter::test_gpu;
+
+    #[test]
+    fn uploads_of_any_size_stage_little() {
+        let gpu = test_gpu();
+        let bytes: Vec<u8> = (0..3 * UPLOAD + 5)
+            .map(|place| (place % 251) as u8)
+            .collect();
+        let memory = Memory::new(&gpu, bytes.len()).unwrap();
+        let allocated = || {
+            let report = gpu.device.generate_allocator_report();
+            report.map_or(0, |report| report.total_allocated_bytes as usize)
+        };
+        let before = allocated();
+        for len in [UPLOAD / 16; 48].into_iter().chain([bytes.len()]) {
+            memory.write(&bytes[..len]).unwrap();
+            assert!(gpu.queue.staged_bytes() < UPLOAD);
+            assert!(allocated() < before + 2 * UPLOAD);
+        }
+        let mut found = vec![0; bytes.len()];
+        memory.read(0, &mut found).unwrap();
+        assert!(found == bytes);
     }
 }

@@ -87,7 +87,7 @@ impl PassTimer {
             .copied()
             .map(u64::from_le_bytes)
             .collect();
-        let period = f64::from(gpu.queue.get_timestamp_period());
+        let period = gpu.queue.timestamp_period();
         let time = |tick: u64| {
             start + Duration::from_nanos((tick.saturating_sub(ticks[0]) as f64 * period) as u64)
         };

@@ -15,10 +15,13 @@ use wgpu::BufferUsages;
 
 use crate::bindings::{FAULT_BINDING, FIRST_BUFFER_BINDING, UNIFORMS_BINDING};
 use crate::device::Gpu;
-use crate::memory::Memory;
+use crate::memory::{Buffers, Memory};
 use crate::parallel;
 use crate::pipeline::Pipeline;
 use crate::slots::{self, Scratch};
+
+/// A thread moves some 50 bytes, and a GPU does about 20 operations in the time of one byte.
+const WORK_PER_THREAD: u64 = 1000;
 
 pub(crate) struct LoadedSegment {
     gpu: Arc<Gpu>,
@@ -52,6 +55,8 @@ struct RunCache {
     /// For each pass of each variant of each step.
     bound: Vec<Vec<Vec<BoundShader>>>,
     readbacks: Vec<wgpu::Buffer>,
+    /// The last outputs that stayed on the GPU, kept for the [pool](crate::pool).
+    outputs: Vec<Arc<Buffers>>,
 }
 
 /// The dispatch of a pass that has work at the current sizes.
@@ -61,6 +66,8 @@ struct Launch {
     pass: usize,
     workgroups: u32,
     flops: u64,
+    /// A rough measure of its time, in floating-point operations.
+    work: u64,
 }
 
 /// A shader's pipeline and bind group.
@@ -175,18 +182,21 @@ impl LoadedSegment {
                 }
                 let start = loaded.uniform_offsets[pass] / size_of::<u32>();
                 uniforms[start..][..grid.uniforms.len()].copy_from_slice(&grid.uniforms);
+                let flops = 2 * shader.multiply_adds.eval(sizes).unwrap_or(0) as u64;
+                let threads = u64::from(grid.workgroups) * shader.threads as u64;
                 launches.push(Launch {
                     step: index,
                     variant,
                     pass,
                     workgroups: grid.workgroups,
-                    flops: 2 * shader.multiply_adds.eval(sizes).unwrap_or(0) as u64,
+                    flops,
+                    work: flops.saturating_add(threads * WORK_PER_THREAD),
                 });
             }
         }
         self.gpu
             .queue
-            .write_buffer(&self.uniforms, 0, bytemuck::cast_slice(&uniforms));
+            .write(&self.uniforms, 0, bytemuck::cast_slice(&uniforms));
         Ok(launches)
     }
 
@@ -242,10 +252,12 @@ impl LoadedSegment {
             .enumerate()
             .filter_map(|(slot, len)| Some((slot, len?)))
         {
-            if let Some(old) = cache.slots[slot].take_if(|memory| memory.len < len) {
+            if let Some(old) = cache.slots[slot].take_if(|memory| memory.buffers.len < len) {
                 // A bind group would keep the old memory alive.
                 for bound in cache.bound.iter_mut().flatten().flatten() {
-                    _ = bound.group.take_if(|(ids, _)| ids.contains(&old.id));
+                    _ = bound
+                        .group
+                        .take_if(|(ids, _)| ids.contains(&old.buffers.id));
                 }
             }
             if cache.slots[slot].is_none() {
@@ -261,7 +273,7 @@ impl LoadedSegment {
                     .clone()
                     .or_else(|| cache.slots[self.slot_of[index]?].clone()),
             };
-            let memory = memory.filter(|memory: &Arc<Memory>| memory.len >= *len);
+            let memory = memory.filter(|memory: &Arc<Memory>| memory.buffers.len >= *len);
             let memory = memory.ok_or_else(RunError::wrong_size)?;
             if let Access::Upload(bytes) = access {
                 memory.enqueue(bytes)?;
@@ -291,7 +303,7 @@ impl LoadedSegment {
             let parts = operands
                 .clone()
                 .map(|(_, len)| Memory::parts_for(&self.gpu, *len));
-            let ids = operands.clone().map(|(memory, _)| memory.id);
+            let ids = operands.clone().map(|(memory, _)| memory.buffers.id);
             if !parts.clone().eq(bound.parts.iter().copied()) {
                 *bound = BoundShader::new(&self.gpu, shader, parts.collect(), bound.writes_state)?;
             }
@@ -310,7 +322,7 @@ impl LoadedSegment {
             });
             let storage = operands
                 .zip(&bound.parts)
-                .flat_map(|((memory, _), &parts)| &memory.parts[..parts]);
+                .flat_map(|((memory, _), &parts)| &memory.buffers.parts[..parts]);
             let entry = |binding, resource| wgpu::BindGroupEntry { binding, resource };
             let mut entries = vec![entry(UNIFORMS_BINDING, uniforms)];
             if bound.pipeline.uses_fault {
@@ -331,6 +343,21 @@ impl LoadedSegment {
         }
         Ok(())
     }
+}
+
+/// The buffers of the outputs of `segment` that stay on the GPU.
+fn resident_outputs(
+    segment: &Segment,
+    buffers: &[DeviceBuffer],
+    placed: &[Placed],
+) -> Vec<Arc<Buffers>> {
+    let mut outputs = Vec::new();
+    for ((planned, buffer), (memory, _)) in segment.buffers.iter().zip(buffers).zip(placed) {
+        if let (Storage::Output(_), Access::Resident(_)) = (&planned.storage, &buffer.access) {
+            outputs.push(memory.buffers.clone());
+        }
+    }
+    outputs
 }
 
 /// The bytes of the uniform buffer of `shader`.
@@ -373,6 +400,7 @@ impl DeviceSegment for LoadedSegment {
             }
             let placed = self.place(cache, segment, buffers)?;
             self.bind(cache, &placed)?;
+            cache.outputs = resident_outputs(segment, buffers, &placed);
             self.submit(cache, segment, buffers, &placed, hooks)
         });
         if let Err(RunError::Device(_)) = outcome {
@@ -380,6 +408,7 @@ impl DeviceSegment for LoadedSegment {
             // memory.
             cache.sizes = None;
             cache.readbacks.clear();
+            cache.outputs.clear();
             cache.slots.fill(None);
             for bound in cache.bound.iter_mut().flatten().flatten() {
                 bound.group = None;

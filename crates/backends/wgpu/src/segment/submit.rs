@@ -33,6 +33,7 @@ impl LoadedSegment {
         let mut encoder = gpu.encoder();
         encoder.clear_buffer(&self.fault, 0, None);
         let mut timer = None;
+        let start = Instant::now();
         if let Some(inspect) = hooks.inspect {
             self.run_stepwise(&mut encoder, cache, |step| {
                 hooks.cancellation.check()?;
@@ -41,16 +42,11 @@ impl LoadedSegment {
                 memory.read(0, &mut written)?;
                 inspect(step, &written)
             })?;
-        } else if hooks.times.is_some() && count > 0 {
-            let timer = timer.insert(PassTimer::new(gpu, count)?);
-            // Only a pass can have timestamps, so each launch gets its own.
-            for launch in 0..count {
-                let timestamps = Some(timer.around(launch));
-                self.encode_pass(&mut encoder, cache, launch..launch + 1, timestamps);
+        } else {
+            if hooks.times.is_some() && count > 0 {
+                timer = Some(PassTimer::new(gpu, count)?);
             }
-            timer.resolve(gpu, &mut encoder);
-        } else if count > 0 {
-            self.encode_pass(&mut encoder, cache, 0..count, None);
+            self.run_in_batches(&mut encoder, cache, timer.as_ref());
         }
 
         let mut downloads = downloads(buffers, placed, gpu.part_len);
@@ -60,7 +56,6 @@ impl LoadedSegment {
         if let Some(timer) = &timer {
             mapped.push(&timer.readback);
         }
-        let start = Instant::now();
         let mut times = Vec::new();
         let outcome = gpu.submit_and_wait(encoder, &mapped, &hooks.cancellation, |views| {
             for (download, view) in downloads.iter_mut().zip(&views[1..]) {
@@ -101,6 +96,41 @@ impl LoadedSegment {
         dispatches
     }
 
+    /// Submits the launches in batches that a desktop's watchdog tolerates, without waiting for
+    /// any. The last batch is left in `encoder`.
+    fn run_in_batches(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        cache: &RunCache,
+        timer: Option<&PassTimer>,
+    ) {
+        let work = cache.launches.iter().map(|launch| launch.work);
+        for batch in batches(work, self.gpu.submission_work) {
+            if batch.start > 0 {
+                self.flush(encoder);
+            }
+            match timer {
+                // Only a pass can have timestamps, so each launch gets its own.
+                Some(timer) => {
+                    for launch in batch {
+                        let timestamps = Some(timer.around(launch));
+                        self.encode_pass(encoder, cache, launch..launch + 1, timestamps);
+                    }
+                }
+                None => self.encode_pass(encoder, cache, batch, None),
+            }
+        }
+        if let Some(timer) = timer {
+            timer.resolve(&self.gpu, encoder);
+        }
+    }
+
+    /// Submits what `encoder` holds, and leaves it empty.
+    fn flush(&self, encoder: &mut wgpu::CommandEncoder) {
+        let full = std::mem::replace(encoder, self.gpu.encoder());
+        self.gpu.queue.submit(full);
+    }
+
     /// Submits one step at a time, and calls `after` with the index of each.
     fn run_stepwise(
         &self,
@@ -112,8 +142,7 @@ impl LoadedSegment {
         for of_step in cache.launches.chunk_by(|a, b| a.step == b.step) {
             self.encode_pass(encoder, cache, done..done + of_step.len(), None);
             done += of_step.len();
-            let commands = std::mem::replace(encoder, self.gpu.encoder()).finish();
-            self.gpu.queue.submit([commands]);
+            self.flush(encoder);
             after(of_step[0].step)?;
         }
         Ok(())
@@ -167,6 +196,23 @@ impl LoadedSegment {
     }
 }
 
+/// Cuts launches with this `work` into batches of at most `most`. A larger launch is by itself.
+fn batches(work: impl IntoIterator<Item = u64>, most: u64) -> Vec<Range<usize>> {
+    let mut batches: Vec<Range<usize>> = Vec::new();
+    let mut total = 0_u64;
+    for (launch, own) in work.into_iter().enumerate() {
+        total = total.saturating_add(own);
+        match batches.last_mut() {
+            Some(last) if total <= most => last.end += 1,
+            _ => {
+                batches.push(launch..launch + 1);
+                total = own;
+            }
+        }
+    }
+    batches
+}
+
 /// The outputs among `buffers`, in parts of at most `part_len` bytes.
 fn downloads<'a>(
     buffers: &'a mut [DeviceBuffer],
@@ -187,4 +233,18 @@ fn downloads<'a>(
         }
     }
     downloads
+}
+
+#[cfg(test)]
+mod tests {
+    use super::batches;
+
+    #[test]
+    fn a_batch_is_within_the_limit_or_one_launch() {
+        assert_eq!(batches([], 10), []);
+        assert_eq!(
+            batches([30, 4, 6, 1, 30, 2], 10),
+            [0..1, 1..3, 3..4, 4..5, 5..6]
+        );
+    }
 }

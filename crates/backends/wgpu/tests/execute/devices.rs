@@ -17,6 +17,7 @@ const BASIC: Restrictions = Restrictions {
     binding_len: None,
     subgroup_doublings: 0,
     fragment: None,
+    submission_work: None,
 };
 
 fn timed(sample: &Sample) -> Vec<StepTime> {
@@ -184,6 +185,32 @@ fn what_is_larger_than_one_binding_is_split() {
         )
         .transpose_matrix()
     });
+}
+
+#[test]
+fn a_run_may_take_several_submissions() {
+    contexts::restrict(Restrictions {
+        submission_work: Some(1),
+        ..Restrictions::default()
+    });
+    let text = "fn(x: float32[n, n], i: int64[m]) {
+        a = gather(x, i, axis=0) b = matmul(a, x) c = softmax(b) y = matmul(c, x) return y = y
+    }";
+    let sample = |index: i64| {
+        let x = Case::new(0).random(DType::F32, &[20_i64.into(), 20_i64.into()]);
+        Sample::parse(text, vec![x, Tensor::new(&[2], vec![3, index]).unwrap()])
+    };
+    sample(19).check("several submissions");
+    let times = timed(&sample(19));
+    let kernels: Vec<&str> = times.iter().map(|step| step.kernel.as_str()).collect();
+    assert_eq!(kernels, ["gather", "attention"]);
+    assert!(times.is_sorted_by_key(|step| step.time.start));
+
+    let faulty = sample(20);
+    let outcome = faulty
+        .executable(contexts::best(1))
+        .run(&faulty.inputs, &faulty.sizes);
+    assert!(outcome.unwrap_err().to_string().contains("20"));
 }
 
 #[test]

@@ -120,6 +120,44 @@ fn memory_is_read_from_any_offset() {
     assert!(memory.read(8, &mut [0; 4]).is_err());
 }
 
+#[test]
+fn copies_and_writes_keep_their_order() {
+    let memory = contexts::restrict(Restrictions::default())
+        .allocate(16)
+        .unwrap();
+    memory.write(&[1; 4]).unwrap();
+    memory.copy_within(&[[0, 4]], 4).unwrap();
+    memory.copy_within(&[[0, 8]], 8).unwrap();
+    memory.write(&[2; 4]).unwrap();
+    memory.copy_within(&[[0, 12]], 4).unwrap();
+    let mut found = [0; 16];
+    memory.read(0, &mut found).unwrap();
+    assert_eq!(found, [[2; 4], [1; 4], [1; 4], [2; 4]].as_flattened());
+    assert!(memory.write(&[0; 17]).is_err());
+}
+
+#[test]
+fn a_value_between_segments_leaves_its_memory_to_the_next_run() {
+    let text = "fn(x: float32[n, n]) {
+        a = matmul(x, x) b = atan(a) y = matmul(b, a) return y = y
+    }";
+    let x = Case::new(0).random(DType::F32, &[20_i64.into(), 20_i64.into()]);
+    let sample = Sample::parse(text, vec![x]);
+    let device = contexts::restrict(Restrictions::default());
+    let is_next_memory_new = || {
+        let mut bytes = [0; 20 * 20 * 4];
+        let memory = device.allocate_uninit(bytes.len()).unwrap();
+        memory.read(0, &mut bytes).unwrap();
+        bytes.iter().all(|&byte| byte == 0)
+    };
+    let executable = sample.executable(contexts::best(1));
+    let run = || executable.run(&sample.inputs, &sample.sizes).unwrap();
+    assert_eq!(run(), run());
+    assert!(!is_next_memory_new());
+    drop(executable);
+    assert!(is_next_memory_new());
+}
+
 /// `x` times one weight that is transposed, plus another.
 fn linear() -> Sample {
     let case = Case::new(0);
