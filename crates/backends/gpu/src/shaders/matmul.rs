@@ -6,6 +6,7 @@ use std::fmt::Write;
 use schwann_ir::{DType, Dim};
 use schwann_plan::{Contraction, Format, View};
 
+use super::access::vector_width;
 use super::elements::{register, rounded};
 use super::rows::{RowLanes, define_lane_reduce};
 use super::writer::{Writer, wgsl};
@@ -319,7 +320,9 @@ impl<'a> Gemm<'a> {
         } else {
             64
         };
-        writer.reader("packed", words, &[1, words.rank() - 1]);
+        let width = vector_width([words]);
+        writer.vector_reader("packed", words, &[1, words.rank() - 1], width);
+        writer.constant("WIDTH", width);
         writer.constant("PER_WORD", per_word);
         RowLanes {
             threads,
