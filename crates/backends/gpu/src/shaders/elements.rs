@@ -60,7 +60,8 @@ pub(super) fn apply(op: &Op, operands: &[(String, DType)]) -> (String, DType) {
         _ => unreachable!("`{op}` is not elementwise"),
     };
     (
-        if dtype.size() < 4 && dtype != DType::Bool {
+        // A `float32` goes through its bits too, which keeps fast math from regrouping operators.
+        if dtype == DType::F32 || dtype.size() < 4 && dtype != DType::Bool {
             rounded(&value, dtype)
         } else {
             value

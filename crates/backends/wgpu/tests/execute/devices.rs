@@ -375,3 +375,14 @@ fn a_large_constant_does_not_swallow_a_value() {
     let found = case.finish().run_everywhere()[0][0].floats();
     assert_eq!(found, [0.5, -3.0, -1e10, 2.0]);
 }
+
+/// Adding and subtracting 1.5 * 2^23 rounds to an integer, unless the driver cancels the two.
+#[test]
+fn a_fused_formula_keeps_its_order() {
+    let case = Case::new(0);
+    let values = Tensor::new(&[3], vec![0.4_f32, -3.3, 7.7]).unwrap();
+    let x = case.given(&[Dim::from(3_usize)], values);
+    case.builder.output("y", (x + 12582912.0) - 12582912.0);
+    let found = case.finish().run_everywhere()[0][0].floats();
+    assert_eq!(found, [0.0, -3.0, 8.0]);
+}
