@@ -189,7 +189,11 @@ pub(crate) fn page_bytes(states: &[KvTensorSize]) -> usize {
 }
 
 /// Room for several whole contexts, as far as a bounded amount of memory allows.
-fn default_cache_tokens(config: &ModelConfig, page_bytes: usize, device: Option<&dyn Device>) -> usize {
+fn default_cache_tokens(
+    config: &ModelConfig,
+    page_bytes: usize,
+    device: Option<&dyn Device>,
+) -> usize {
     const CONTEXTS: usize = 16;
     const MIN_TOKENS: usize = 8192;
     let bytes = match device.map(Device::memory) {

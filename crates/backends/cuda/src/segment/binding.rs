@@ -167,9 +167,15 @@ impl LoadedSegment {
             eprintln!("BIND");
             for launch in &launches {
                 let step = &segment.steps[launch.step];
-                let inputs = Vec::from_iter(step.inputs().iter().map(|v| format!("{}{}", v.dtype, if v.is_broadcast() { "*" } else { "" })));
+                let inputs =
+                    Vec::from_iter(step.inputs().iter().map(|v| {
+                        format!("{}{}", v.dtype, if v.is_broadcast() { "*" } else { "" })
+                    }));
                 let how = match &launch.call {
-                    Call::Kernels { parts, threads, .. } => format!("{:?}x{threads}", Vec::from_iter(parts.iter().map(|p| p.grid.workgroups))),
+                    Call::Kernels { parts, threads, .. } => format!(
+                        "{:?}x{threads}",
+                        Vec::from_iter(parts.iter().map(|p| p.grid.workgroups))
+                    ),
                     _ => "lib".into(),
                 };
                 eprintln!("{} {how} {step} <- {}", launch.step, inputs.join(" "));

@@ -138,7 +138,10 @@ impl<'a> Flash<'a> {
         writer.add(wgsl!("attention_partial"));
         writer.add(wgsl!("attention"));
         let groups = Dim::product(&output.shape[..axis]).floor_div(&self.group.into());
-        writer.finish(THREADS, Dim::product([&groups, &tiles, splits, &value_parts]))
+        writer.finish(
+            THREADS,
+            Dim::product([&groups, &tiles, splits, &value_parts]),
+        )
     }
 }
 

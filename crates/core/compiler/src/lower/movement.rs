@@ -53,7 +53,11 @@ impl SegmentBuilder<'_> {
         }
         // A gradient is read in two shapes, by the matmuls for the input and for the weight.
         let dense_copy = self.copy_key(&x, &row_major(x.rank()), 0);
-        if let Some(view) = self.copies.get(&dense_copy).and_then(|copy| copy.reshape(&ty.shape)) {
+        if let Some(view) = self
+            .copies
+            .get(&dense_copy)
+            .and_then(|copy| copy.reshape(&ty.shape))
+        {
             return view;
         }
         // A contiguous axis that survives stays contiguous, as the channels of an enlarged image
@@ -67,7 +71,9 @@ impl SegmentBuilder<'_> {
         if output.reshape(&x.shape).is_none() {
             output = self.temporary(ty);
         }
-        let reshaped = output.reshape(&x.shape).expect("a dense view takes any shape");
+        let reshaped = output
+            .reshape(&x.shape)
+            .expect("a dense view takes any shape");
         self.copy(&reshaped, &x);
         if reshaped.is_dense() {
             self.copies.insert(dense_copy, reshaped);
