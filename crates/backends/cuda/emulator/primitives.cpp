@@ -197,5 +197,4 @@ f32 load_from_other_block(const f32* from) { return *from; }
 void wait_for_earlier_kernels() { note_wait_for_earlier_kernels(); }
 
 // These two only change when things happen.
-void prefetch_to_l2(const void*) {}
 void let_next_kernel_start() {}

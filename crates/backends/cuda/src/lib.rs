@@ -16,7 +16,3 @@ mod segment;
 mod staging;
 
 pub use device::open;
-
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).map_or(default, |value| value.parse().unwrap())
-}

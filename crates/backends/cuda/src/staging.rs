@@ -30,7 +30,7 @@ impl Staging {
             memory: zeroed(context, SLOTS * SLOT_BYTES)?,
             moved: moved.collect::<Result<_, _>>()?,
             next: 0,
-            threads: available_cores().min(crate::tune("COPIERS", MOST_THREADS)),
+            threads: available_cores().min(MOST_THREADS),
         })
     }
 

@@ -5,13 +5,16 @@ use schwann_ir::DType;
 use schwann_plan::{Contraction, Format, Storage, View};
 
 use super::{CHUNK, Generator, HandWritten, Variant, WARP, operand_dtype};
-use crate::tune;
 
 /// The columns and the rows of one `mma`.
 const TILE_COLUMNS: usize = 16;
 const TILE_ROWS: usize = 8;
 /// The chunks of each column that a warp loads with one instruction.
 const STEP_CHUNKS: usize = 4;
+/// The steps that a warp loads at once, for one tile of columns. More would spill registers.
+const MOST_STEPS_IN_FLIGHT: usize = 4;
+/// The warps on each multiprocessor that keep memory busy.
+const BUSY_WARPS: usize = 16;
 
 /// A matmul that the kernel can compute.
 struct Matvec<'a> {
@@ -49,11 +52,7 @@ impl Generator<'_> {
             return Vec::new();
         };
         // With more rows, cuBLASLt is faster, unless it would need the weights dequantized.
-        let most_rows = if matvec.bits == 16 {
-            tune("ROWS16", 16)
-        } else {
-            tune("ROWSQ", 128)
-        };
+        let most_rows = if matvec.bits == 16 { 16 } else { 128 };
         let shapes = [(1, 1, 8), (2, 1, 16), (4, 2, most_rows)];
         let mut variants = Vec::new();
         for (row_tiles, column_tiles, own_rows) in shapes {
@@ -79,13 +78,13 @@ impl Generator<'_> {
         } = *matvec;
         let column_blocks = matvec.columns.div_ceil(TILE_COLUMNS * shape.column_tiles);
         let steps = matvec.chunks.div_ceil(STEP_CHUNKS);
-        // Enough warps to keep memory busy. Their partial sums meet in shared memory.
-        let wanted = tune("WARPS", 16) * self.card.multiprocessors as usize / column_blocks;
+        // The warps of a block divide K, and their partial sums meet in shared memory.
+        let wanted = BUSY_WARPS * self.card.multiprocessors as usize / column_blocks;
         let most_warps = 16 / shape.column_tiles;
         let warps = wanted.next_power_of_two().clamp(4, most_warps).min(steps);
         let unroll = steps
             .div_ceil(warps)
-            .min(tune("UNROLL", 4) / shape.column_tiles);
+            .min(MOST_STEPS_IN_FLIGHT / shape.column_tiles);
 
         let name = contraction.name_as("matvec", contraction.format.name());
         let mut writer = gemm.writer(name, None);
@@ -93,7 +92,6 @@ impl Generator<'_> {
         writer.constant("CHUNKS", matvec.chunks);
         writer.constant("WARPS", warps);
         writer.constant("UNROLL", unroll);
-        writer.constant("PREFETCH", tune("PREFETCH", 0));
         writer.constant("ROW_TILES", shape.row_tiles);
         writer.constant("COLUMN_TILES", shape.column_tiles);
         let zero_point = self.exact_zero_point(matvec);
@@ -104,7 +102,6 @@ impl Generator<'_> {
             files: vec![include_str!("cu/matvec.cu")],
             call: "matvec(*this, block, thread);".into(),
             waits: true,
-            resident_blocks: tune("RESIDENT", 0),
             ..HandWritten::default()
         };
         kernel.half_type(operand_dtype(contraction.format));

@@ -16,9 +16,7 @@ use crate::kernels::suits_tensor_cores;
 /// Rewrites `segment`. Activations may be stored as `half`, if that is given.
 pub(crate) fn run(segment: &mut Segment, half: Option<DType>, may_not_run: bool) {
     let is_frozen = frozen_buffers(segment, may_not_run);
-    if crate::tune("PATCH", 1) == 1 {
-        simplify::use_matmuls_for_patches(segment, &is_frozen);
-    }
+    simplify::use_matmuls_for_patches(segment, &is_frozen);
     simplify::scatter_before_casts(segment, &is_frozen);
     simplify::remove_dead_steps(segment);
     fp8::widen_where_unsupported(segment, &is_frozen);

@@ -163,24 +163,6 @@ impl LoadedSegment {
                 call,
             });
         }
-        if crate::tune("DUMP", 0) == 1 {
-            eprintln!("BIND");
-            for launch in &launches {
-                let step = &segment.steps[launch.step];
-                let inputs =
-                    Vec::from_iter(step.inputs().iter().map(|v| {
-                        format!("{}{}", v.dtype, if v.is_broadcast() { "*" } else { "" })
-                    }));
-                let how = match &launch.call {
-                    Call::Kernels { parts, threads, .. } => format!(
-                        "{:?}x{threads}",
-                        Vec::from_iter(parts.iter().map(|p| p.grid.workgroups))
-                    ),
-                    _ => "lib".into(),
-                };
-                eprintln!("{} {how} {step} <- {}", launch.step, inputs.join(" "));
-            }
-        }
         let layout = self.lay_out(&launches, buffers, sizes);
         Ok(Binding {
             layout: layout.ok_or(crate::nvidia::Error::OutOfMemory)?,
@@ -267,7 +249,7 @@ impl LoadedSegment {
                 && grid.workgroups <= MOST_BLOCKS
         };
         let later = next.1;
-        group.len() < crate::tune("JOIN", MOST_KERNELS)
+        group.len() < MOST_KERNELS
         && is_small(next)
         && group.iter().all(|member| {
             let earlier = &member.1.shader;

@@ -62,7 +62,6 @@ impl Work<'_> {
     /// # Safety
     /// As for [`Self::begin`].
     pub unsafe fn launch(&self, queue: &Queue, launches: &[Launch]) -> Result<(), Error> {
-        let pdl = crate::tune("PDL", 1) == 1;
         let mut follows_kernel = false;
         for Launch { call, .. } in launches {
             // SAFETY: the caller vouches for the addresses.
@@ -72,7 +71,7 @@ impl Work<'_> {
                     &queue.stream,
                     self.layout,
                     self.addresses,
-                    follows_kernel && pdl,
+                    follows_kernel,
                 )
             }?;
             follows_kernel |= !call.is_empty();
@@ -120,11 +119,7 @@ impl Binding {
         graphs[..=index].rotate_right(1);
         let graph = &mut graphs[0].1;
         if graph.is_none() && self.graphs.failed_captures < MOST_FAILED_CAPTURES {
-            *graph = queue
-                .stream
-                .capture(enqueue)
-                .inspect_err(|error| eprintln!("TUNE capture: {error}"))
-                .ok();
+            *graph = queue.stream.capture(enqueue).ok();
             self.graphs.failed_captures += usize::from(graph.is_none());
         }
         match graph {

@@ -104,13 +104,6 @@ template <class Problem> DEVICE void matvec(const Problem& problem, u32 block, u
     };
 
     load_weights(own_chunk);
-    if constexpr (Problem::PREFETCH > 0) {
-        constexpr u32 END = ROUND_CHUNKS * (1 + Problem::PREFETCH) < CHUNKS ? ROUND_CHUNKS * (1 + Problem::PREFETCH) : CHUNKS;
-        const u32 column = min(first_column + thread % COLUMNS, problem.columns() - 1);
-        for (u32 chunk = ROUND_CHUNKS + thread / COLUMNS * 8; chunk < END; chunk += 32 * WARPS / COLUMNS * 8) {
-            prefetch_to_l2((const Chunk*)problem.column_address(column) + chunk);
-        }
-    }
     wait_for_earlier_kernels();
 
     f32 sums[COLUMN_TILES][ROW_TILES][4] = {};

@@ -138,8 +138,6 @@ DEVICE Chunk load_streaming(const void* from) {
 // Loads what another block of this launch has written, and so not from the L1 cache.
 DEVICE f32 load_from_other_block(const f32* from) { return __ldcg(from); }
 
-DEVICE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 // Programmatic dependent launch: a kernel may start before the one ahead of it has ended. Until it
 // has waited, it may read only constants, and write nothing.
 DEVICE void wait_for_earlier_kernels() {

@@ -367,10 +367,6 @@ fn candidates(
             candidates.push((engine, config));
         }
     }
-    if crate::tune("SORT", 1) == 1 {
-        candidates.sort_by_key(|(engine, _)| engine.needs_compiling);
-    }
-    let skip = crate::tune("CONV", 0).min(candidates.len().saturating_sub(1));
-    candidates.rotate_left(skip);
+    candidates.sort_by_key(|(engine, _)| engine.needs_compiling);
     Ok(candidates)
 }
