@@ -2,8 +2,9 @@
 
     run [PART...] [--out DIR] [--seconds 470] [--tests TEXT...] [-- ARGUMENTS OF gpu.py]
 
-`cuda` and `vulkan` are the tests of the two back ends, `memcheck` and `racecheck` some of CUDA's under compute-sanitizer,
-and `races` is gpu.py, whose `--help` lists the cases. By default all parts run.
+`cuda` and `vulkan` are the tests of the two back ends, `torch` those of PyTorch's CUDA tensors, and `memcheck` and
+`racecheck` some of CUDA's under compute-sanitizer. `races` is gpu.py, whose `--help` lists the cases. By default all
+parts run.
 
 The tests run first, side by side, each in its own process: after a bad access, CUDA fails every later call in a process.
 """
@@ -28,8 +29,8 @@ from typing import IO
 from command import new_parser, positive, table
 
 KIT = Path(__file__).resolve().parents[1]
-RACES, SANITIZERS = "races", ["memcheck", "racecheck"]
-PARTS = ["cuda", "vulkan", *SANITIZERS, RACES]
+RACES, TORCH, SANITIZERS = "races", "torch", ["memcheck", "racecheck"]
+PARTS = [TORCH, "cuda", "vulkan", *SANITIZERS, RACES]
 # The tests of the kernels that use shared memory or compute addresses from tables.
 SANITIZED = ["attention", "matmul", "matvec", "norm", "reductions", "gather", "scatter"]
 # If the races follow, the tests get this share of the time.
@@ -76,7 +77,7 @@ def unpack(folders: list[str], scratch: Path) -> None:
 
 
 def folder_of(part: str) -> str:
-    return "python" if part == RACES else f"tests/{'cuda' if part in SANITIZERS else part}"
+    return "python" if part in (RACES, TORCH) else f"tests/{'cuda' if part in SANITIZERS else part}"
 
 
 @dataclass
@@ -91,6 +92,10 @@ class Tests:
 
     def commands(self, scratch: Path, filters: list[str], deadline: float) -> dict[str, list[str]]:
         """Returns the command of each chosen test, by its name."""
+        if self.part == TORCH:
+            # One process, since importing PyTorch takes longer than most tests.
+            pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", " or ".join(filters)]
+            return {"CUDA tensors": [*pytest, str(KIT / "tests/test_cuda_tensors.py")]}
         prefix = []
         if self.part in SANITIZERS:
             # Some tests provoke errors of the driver's API.

@@ -280,8 +280,8 @@ impl Generator<'_> {
     fn flash_variants(&self, problem: &Problem) -> Vec<Variant> {
         let widest = problem.head_dim.max(problem.value_dim);
         let [small, large] = match widest {
-            ..=64 => [Tiling::new(1, 64, true, 4), Tiling::new(2, 64, true, 2)],
-            ..=128 => [Tiling::new(1, 64, true, 2), Tiling::new(2, 32, false, 2)],
+            0..=64 => [Tiling::new(1, 64, true, 4), Tiling::new(2, 64, true, 2)],
+            65..=128 => [Tiling::new(1, 64, true, 2), Tiling::new(2, 32, false, 2)],
             _ => return vec![self.flash(problem, Tiling::new(1, 32, false, 1))],
         };
         let rows = problem.queries() * &problem.group.into();
