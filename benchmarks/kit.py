@@ -76,6 +76,13 @@ def unpack(folders: list[str], scratch: Path) -> None:
         )
 
 
+def library_path() -> str:
+    """The loader's path, followed by the folders of NVIDIA's wheels, which only the Python package finds by itself."""
+    wheels = [Path(entry, "nvidia", name, "lib") for entry in sys.path for name in ["cu13", "cudnn"]]
+    folders = [os.environ.get("LD_LIBRARY_PATH"), *(str(folder) for folder in wheels if folder.is_dir())]
+    return os.pathsep.join(filter(None, folders))
+
+
 def folder_of(part: str) -> str:
     return "python" if part in (RACES, TORCH) else f"tests/{'cuda' if part in SANITIZERS else part}"
 
@@ -104,6 +111,7 @@ class Tests:
             if not shutil.which(prefix[0]):
                 self.failures.append("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
                 return {}
+        prefix = ["env", f"LD_LIBRARY_PATH={library_path()}", *prefix]
         commands = {}
         for binary in sorted((scratch / folder_of(self.part)).glob("*")):
             code, listing = output_of([str(binary), "--list", *filters], deadline)
