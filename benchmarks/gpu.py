@@ -19,6 +19,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -51,17 +52,21 @@ def sides_of(name: str, options: argparse.Namespace) -> list[str]:
 
 
 def waves(names: list[str], gigabytes: float, options: argparse.Namespace) -> list[list[str]]:
-    """Divides the cases into groups that fit in the GPU's memory together."""
+    """Divides the cases into groups that fit in the GPU's memory together.
+
+    An int4 case stays with its bf16 one. Either may write their checkpoint, for which only the latter has room.
+    """
 
     def need(wave: list[str]) -> float:
         return sum(catalog.CASES[name].gigabytes * len(sides_of(name, options)) for name in wave)
 
     found: list[list[str]] = []
-    for name in names:
-        if wave := next((wave for wave in found if need([*wave, name]) <= gigabytes), None):
-            wave.append(name)
+    for _, own in groupby(names, lambda name: name.removesuffix(catalog.INT4_SUFFIX)):
+        group = list(own)
+        if wave := next((wave for wave in found if need(wave + group) <= gigabytes), None):
+            wave += group
         else:
-            found.append([name])
+            found.append(group)
     return found
 
 
