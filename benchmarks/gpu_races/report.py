@@ -31,6 +31,11 @@ def fastest_peer(results: Results, case: str) -> str | None:
     return min(times, key=times.__getitem__, default=None)
 
 
+def lacks_a_peer(results: Results, case: str) -> bool:
+    """Whether one of PyTorch's ways has no time, so that the speedup may be too high."""
+    return not case.endswith(INT4_SUFFIX) and not all(seconds(results, case, way) for way in [EAGER, COMPILED])
+
+
 def speedup(results: Results, case: str) -> float | None:
     """Over PyTorch's faster way; for int4, over schwann's own bf16."""
     if case.endswith(INT4_SUFFIX):
@@ -65,6 +70,8 @@ def row(results: Results, case: str, setup: Setup) -> list[str]:
     if regrets := [ways[way].errors["regret"] for way in [CAST, peer] if "regret" in ways.get(way, Figures()).errors]:
         notes += ["regret " + " / ".join(f"{regret:.2f}" for regret in regrets)]
     ratio = speedup(results, case)
+    if ratio and lacks_a_peer(results, case):
+        notes += [f"over {peer} only"]
     errors = [error(way) for way in [CAST, peer, FLOAT32]]
     return [case, f"{ratio:.2f}x" if ratio else "", *map(milliseconds, TIMED), *errors, ", ".join(notes)]
 
@@ -80,7 +87,7 @@ def summary(results: Results, setup: Setup) -> str:
         lines.append(f"A copy moves {peak / 1e9:.0f} GB/s.")
     rows = [row(results, case, setup) for case in results if case != COPY]
     ratios = [ratio for case in GROUPS["suite"] if (ratio := speedup(results, case))]
-    if len(ratios) == len(GROUPS["suite"]):
+    if len(ratios) == len(GROUPS["suite"]) and not any(lacks_a_peer(results, case) for case in GROUPS["suite"]):
         rows.append(["suite, geometric mean", f"{geometric_mean(ratios):.2f}x", *[""] * (len(HEADER) - 2)])
     return "\n".join([*lines, table(HEADER, rows)])
 
