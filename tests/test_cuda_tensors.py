@@ -20,7 +20,6 @@ import schwann.torch
 from schwann.torch._backend import compile_graph
 
 pytestmark = pytest.mark.filterwarnings("error::schwann.torch.FallbackWarning")
-has_fallbacks = pytest.mark.filterwarnings("ignore::schwann.torch.FallbackWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -140,11 +139,12 @@ def test_tensors_on_the_cpu_may_take_part():
     assert_close(trace(function, *inputs)(*inputs), function(*inputs))
 
 
-@has_fallbacks
 def test_operators_that_stay_in_pytorch_run_on_the_gpu():
     def function(x):
         return torch.special.bessel_j0(x @ x.T).tanh()
 
+    # A mark would not do, since the module's takes precedence.
+    warnings.simplefilter("ignore", schwann.torch.FallbackWarning)
     x = random(5, 32)
     assert_close(trace(function, x)(x), function(x))
     assert_close(compiled(function)(x), function(x))
