@@ -60,7 +60,7 @@
 //
 //   cache_tokens = N
 //       The most tokens in a language model's KV cache, over all its sequences. Default: 16 whole contexts, within 2
-//       GiB (512 MiB on a GPU) or 8,192 tokens if that is more.
+//       GiB (on CUDA a quarter of the free memory, and on other GPUs 512 MiB) or 8,192 tokens if that is more.
 //   prefix_cache = true|false
 //       Let a prompt reuse the KV cache of an earlier prompt that has the same prefix. Default: true.
 

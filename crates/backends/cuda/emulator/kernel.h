@@ -171,7 +171,6 @@ void land_copies(int pending_groups);
 template <int PENDING> void wait_for_copies() { land_copies(PENDING); }
 
 Chunk load_streaming(const void* from);
-float load_from_other_block(const float* from);
 void wait_for_earlier_kernels();
 void let_next_kernel_start();
 

@@ -192,8 +192,6 @@ Chunk load_streaming(const void* from) {
     return *(const Chunk*)from;
 }
 
-f32 load_from_other_block(const f32* from) { return *from; }
-
 void wait_for_earlier_kernels() { note_wait_for_earlier_kernels(); }
 
 // These two only change when things happen.

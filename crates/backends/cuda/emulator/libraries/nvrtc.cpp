@@ -70,6 +70,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
             }
             host_options.push_back("-D__CUDA_ARCH__=" + std::to_string(10 * architecture));
         } else if (option != "--std=c++17" && option != "--ptxas-options=-v" &&
+                   option != "--device-as-default-execution-space" &&
                    option != "--modify-stack-limit=false") {
             program->log = "the option " + option + " is not emulated";
             return NVRTC_ERROR_INVALID_OPTION;

@@ -58,13 +58,15 @@ pub fn compile(source: &str, capability: (u32, u32)) -> Result<Cubin, Error> {
 }
 
 /// The compiler's options. Division and square roots are exact, and subnormals are kept.
-pub(super) fn options(capability: (u32, u32)) -> [String; 4] {
+pub(super) fn options(capability: (u32, u32)) -> [String; 5] {
     let (major, minor) = capability;
     // Hopper's warpgroup instructions exist only for the target that runs on nothing else.
     let suffix = if capability == (9, 0) { "a" } else { "" };
     [
         format!("--gpu-architecture=sm_{major}{minor}{suffix}"),
         "--std=c++17".into(),
+        // Before 13.2, NVRTC takes a generic lambda for a function of the host.
+        "--device-as-default-execution-space".into(),
         "--ptxas-options=-v".into(),
         // NVRTC would raise the whole process's limit while it compiles, and child processes that
         // start meanwhile would inherit that.

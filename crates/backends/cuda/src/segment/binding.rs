@@ -240,7 +240,8 @@ impl LoadedSegment {
         group: &[(KernelId, &Kernel, Grid)],
         next: &(KernelId, &Kernel, Grid),
     ) -> bool {
-        const MOST_KERNELS: usize = 4;
+        /// A shader has up to 16 KiB of shared memory, and a kernel may declare 48.
+        const MOST_KERNELS: usize = 3;
         /// A launch costs little beside the work of more blocks.
         const MOST_BLOCKS: u32 = 1 << 12;
         let is_small = |(_, kernel, grid): &(KernelId, &Kernel, Grid)| {
@@ -249,17 +250,19 @@ impl LoadedSegment {
                 && grid.workgroups <= MOST_BLOCKS
         };
         let later = next.1;
-        group.len() < MOST_KERNELS
-        && is_small(next)
-        && group.iter().all(|member| {
-            let earlier = &member.1.shader;
+        let is_independent = |earlier: &Kernel| {
+            let (before, after) = (&earlier.shader.buffers, &later.shader.buffers);
+            // State is left alone only after the faults of earlier launches.
+            let guards_state =
+                later.writes_state && !earlier.writes_state && self.gpu.texts.may_fail(earlier);
+            !guards_state && !after.contains(&before[0]) && !before.contains(&after[0])
+        };
+        let fits_beside = |member: &(KernelId, &Kernel, Grid)| {
             is_small(member)
-                // State is left alone only after the faults of earlier launches.
-                && !(later.writes_state && self.gpu.texts.may_fail(member.1) && !member.1.writes_state)
-                && earlier.threads == later.shader.threads
-                && !later.shader.buffers.contains(&earlier.buffers[0])
-                && !earlier.buffers.contains(&later.shader.buffers[0])
-        })
+                && member.1.shader.threads == later.shader.threads
+                && is_independent(member.1)
+        };
+        group.len() < MOST_KERNELS && is_small(next) && group.iter().all(fits_beside)
     }
 
     /// Adds the functions for `drafts` that are not among `functions` yet.

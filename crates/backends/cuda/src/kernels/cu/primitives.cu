@@ -125,18 +125,16 @@ template <int PENDING> DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Loads a chunk that no kernel writes and that is read only once, past the L1 cache.
+// Loads a chunk that no kernel writes and that is read only once, past the L1 cache. With `.nc`,
+// the assembler would move the load behind `wait_for_earlier_kernels`.
 DEVICE Chunk load_streaming(const void* from) {
     Chunk chunk;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]),
                    "=r"(chunk.words[3])
                  : "l"(from));
     return chunk;
 }
-
-// Loads what another block of this launch has written, and so not from the L1 cache.
-DEVICE f32 load_from_other_block(const f32* from) { return __ldcg(from); }
 
 // Programmatic dependent launch: a kernel may start before the one ahead of it has ended. Until it
 // has waited, it may read only constants, and write nothing.
