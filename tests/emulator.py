@@ -27,7 +27,7 @@ def folder():
 
 def install(monkeypatch):
     """Gives the emulated card to the processes that a test starts."""
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder()))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder()), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 

@@ -133,14 +133,14 @@ def test_the_padding_of_a_batch_changes_no_answer(name):
 
 
 def test_bf16_arithmetic_gets_a_bf16_cache_that_no_artifact_keeps():
-    schwann.LLM(CHECKPOINTS / "llama", device=GPU, auto_cast_type="bf16").save("llama.schwann")
+    schwann.LLM(CHECKPOINTS / "llama3", device=GPU, auto_cast_type="bf16").save("llama.schwann")
     graphs = {
         device: commands.succeeds("inspect", "llama.schwann", "--graph", "--device", device) for device in ["cpu", GPU]
     }
-    assert 'cache.0.keys": bfloat16' in graphs[GPU] and 'cache.0.keys": float32' in graphs["cpu"]
+    assert "cache.0.keys: bfloat16" in graphs[GPU] and "cache.0.keys: float32" in graphs["cpu"]
     assert "sampling" not in graphs["cpu"]
     logits = schwann.LLM("llama.schwann", device=GPU).logits(IDS["tokens"])
-    assert error(logits, np.load(CHECKPOINTS / "llama" / "logits.npy")) < 2e-2
+    assert error(logits, np.load(CHECKPOINTS / "llama3" / "logits.npy")) < 2e-2
 
 
 def test_an_artifact_moves_between_devices(perceptron, inputs, expected):
