@@ -21,6 +21,8 @@ const std::vector<std::string> COMPILER = {
     "-Werror=return-type", "-fsanitize=alignment,bounds", "-fno-sanitize-recover=all",
     // A process may have only 65,530 mappings, and these save two for each kernel.
     "-Wl,-z,noseparate-code,-z,norelro",
+    // A kernel may have the name of one of the C library's functions.
+    "-Wl,-Bsymbolic-functions",
     // These leave nothing but shared memory in the `.bss`.
     "-nostdlib", "-fno-zero-initialized-in-bss"};
 
