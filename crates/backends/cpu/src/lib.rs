@@ -51,7 +51,7 @@ use map::Map;
 use nms::NonMaxSuppression;
 use norm::{Norm, NormBackward};
 pub use peak::peak_flops;
-use quantize::{Quantize, QuantizeColumns};
+use quantize::{Quantize, QuantizeBlocks, QuantizeColumns};
 use random::Random;
 use reduce::Reduce;
 use reference::Reference;

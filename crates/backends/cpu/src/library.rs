@@ -10,8 +10,9 @@ use schwann_runtime::kernel::{BindContext, HostKernel, Job, KernelLibrary, Layou
 
 use crate::{
     Attention, AttentionBackward, Context, CrossEntropy, Dequantize, FusedExpression, Gather, Gemm,
-    Integers, Isa, Kernel, Map, NonMaxSuppression, Norm, NormBackward, Quantize, QuantizeColumns,
-    Random, Reduce, Reference, Scatter, Sequential, Softmax, Stencil, Taps, Winograd,
+    Integers, Isa, Kernel, Map, NonMaxSuppression, Norm, NormBackward, Quantize, QuantizeBlocks,
+    QuantizeColumns, Random, Reduce, Reference, Scatter, Sequential, Softmax, Stencil, Taps,
+    Winograd,
 };
 
 impl Isa {
@@ -79,6 +80,7 @@ fn select(compute: &Compute) -> Box<dyn Kernel> {
             QuantizeMode::Scales => Box::new(Quantize::Scales(grid)),
             QuantizeMode::WithScales => Box::new(Quantize::WithScales(grid)),
         },
+        &Compute::QuantizeBlocks(format) => Box::new(QuantizeBlocks(format)),
         &Compute::Dequantize { bits } => Box::new(Dequantize { bits }),
         Compute::WinogradInput => Box::new(Winograd::Input),
         Compute::WinogradOutput(epilogue) => Box::new(Winograd::Output(fused(epilogue).into())),

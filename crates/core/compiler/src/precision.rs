@@ -29,7 +29,7 @@ pub struct Layer {
     /// Whether one operand is a weight, frozen or live.
     pub is_weighted: bool,
     /// Whether it multiplies enough for each row to repay quantizing that row.
-    repays_quantizing: bool,
+    pub repays_quantizing: bool,
 }
 
 /// A layer's sizes as a GEMM. `None` stands for a symbolic size.

@@ -4,7 +4,9 @@ use schwann_ir::ops::{self, Reduction};
 use schwann_ir::{DType, Dim, Op, Type};
 
 use crate::fused::name_with;
-use crate::{Communication, Conv, Expression, Grid, MatMul, PackedMatMul, QuantizeMode};
+use crate::{
+    ByteBlocks, Communication, Conv, Expression, Grid, MatMul, PackedMatMul, QuantizeMode,
+};
 
 /// A computation with everything decided except the sizes. Operand 0 is the output.
 ///
@@ -71,6 +73,8 @@ pub enum Compute {
     PackedMatMul(PackedMatMul),
     /// Rounds the rows of a packed matmul's operand to integers.
     Quantize(QuantizeMode, Grid),
+    /// Rounds the rows of a packed matmul's left operand to blocks of bytes.
+    QuantizeBlocks(ByteBlocks),
     /// Reduces `[points.., taps.., channels]` to `[points.., channels]`.
     Pool(Reduction),
     /// Sums the products of two inputs `[points.., taps.., channels]` over the taps, and applies
@@ -170,7 +174,7 @@ impl Compute {
                 format!("{}+quantize", norm_name(norm))
             }
             Self::Quantize(QuantizeMode::Scales, _) => "row_scales".into(),
-            Self::Quantize(..) => "quantize".into(),
+            Self::Quantize(..) | Self::QuantizeBlocks(_) => "quantize".into(),
             Self::Pool(reduction) => format!("pool_{reduction}"),
             Self::DepthwiseConv(epilogue) => name_with("depthwise_conv", epilogue),
             Self::WinogradInput => "winograd_input".into(),
@@ -226,6 +230,7 @@ impl Compute {
             | Self::Sizes(_)
             | Self::PackedMatMul(_)
             | Self::Quantize(..)
+            | Self::QuantizeBlocks(_)
             | Self::Pool(_)
             | Self::DepthwiseConv(_)
             | Self::WinogradInput

@@ -23,7 +23,7 @@ pub use matmul::{
 };
 pub use prepack::{HeldWeight, Order, Prepack, PreparedKey};
 pub use program::{Buffer, Location, Plan, Program, Segment, Statement, Step, Storage};
-pub use quantize::{Grid, QuantizeMode};
+pub use quantize::{ByteBlocks, Grid, QuantizeMode};
 pub use view::{View, row_major, surviving_axis, with_innermost};
 pub use weights::{Weight, WeightTable};
 

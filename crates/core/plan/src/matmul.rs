@@ -2,8 +2,8 @@
 
 use schwann_ir::ops;
 
-use crate::Expression;
 use crate::fused::name_with;
+use crate::{ByteBlocks, Expression};
 
 /// What the operands of a matmul or a convolution are rounded to. Sums always have 32 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,8 +24,8 @@ pub enum Format {
     Int16,
     /// 8-bit integers, with a scale for each row, after a rotation.
     Int8,
-    /// Whatever the back end finds fastest for the layer, of the formats with at least 16 bits. It
-    /// is a request, which no step holds.
+    /// Whatever the back end finds fastest for the layer, of the formats with at least 16 bits, or
+    /// in blocks of bytes if its weights come so. It is a request, which no step holds.
     Auto,
 }
 
@@ -157,11 +157,12 @@ impl PackedMatMul {
     }
 
     pub(crate) fn name(&self) -> String {
-        use RightLayout::{Encoded, Panels, Strided};
+        use RightLayout::{Blocks, Encoded, Panels, Strided};
         let suffix = match self.right {
             Encoded(WeightEncoding::Bf16 | WeightEncoding::F16) => "_w16",
             Encoded(WeightEncoding::Codes { bits, .. }) => &format!("_w{bits}"),
             Encoded(WeightEncoding::Pairs { bits, .. }) => &format!("_int16_w{bits}"),
+            Blocks { format, .. } => &format!("_int8_w{}", format.bits),
             Strided | Panels(DotType::F32) => "",
             Panels(DotType::Bf16) => "_bf16",
             Panels(DotType::I16) => "_int16",
@@ -180,6 +181,15 @@ pub enum RightLayout {
     Panels(DotType),
     /// As panels of narrow weights, which the kernel dequantizes. Their scales follow as operands.
     Encoded(WeightEncoding),
+    /// As panels of block-quantized codes, for 8-bit dot products.
+    Blocks {
+        /// The layout of both operands.
+        format: ByteBlocks,
+        /// Whether the blocks have offsets.
+        has_offsets: bool,
+        /// [`DotType::SignedBytes`], or [`DotType::Bytes`] with the codes as the unsigned side.
+        dot_type: DotType,
+    },
     /// As `[batch.., K, N]` of `f32` with any strides. The kernel packs one block at a time.
     Strided,
 }

@@ -1,4 +1,4 @@
-//! Dynamic quantization of a matmul's operands, with one scale for each row.
+//! Dynamic quantization of a matmul's operands, with a scale for each row or for each block.
 
 use schwann_ir::{DType, ops};
 
@@ -36,4 +36,35 @@ pub enum QuantizeMode {
     Scales,
     /// Only the integers, for the scales in operand 2, which has one for each row.
     WithScales,
+}
+
+/// The operands of a GEMM that multiplies bytes, with a scale for each block along K on both sides.
+///
+/// A block of the left operand is its `i8`, and then three words: their scale over
+/// [`Self::MIDDLE`], their sum times minus `MIDDLE` as an `i32`, and their sum times their scale.
+/// Against 4-bit codes, each eight `i8` are stored with the even ones first.
+///
+/// The panels of the right operand hold 32 bits of neighbouring codes for each column. A code is
+/// the top of a byte, which stands for `(byte / MIDDLE - 1) * scale + offset`. For signed dot
+/// products its top bit is flipped. The scales and any offsets follow as operands, each
+/// `int16[panels, blocks, width]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ByteBlocks {
+    /// The elements of a block, a multiple of 16.
+    pub len: usize,
+    /// The bits in each code: 4 or 8.
+    pub bits: usize,
+}
+
+impl ByteBlocks {
+    /// The byte that stands for a block's offset.
+    pub const MIDDLE: u8 = 128;
+    /// The words after the integers of a block of the left operand.
+    pub const TRAILER_WORDS: usize = 3;
+
+    /// The words in a block of the left operand.
+    #[inline]
+    pub fn left_words(self) -> usize {
+        self.len / 4 + Self::TRAILER_WORDS
+    }
 }

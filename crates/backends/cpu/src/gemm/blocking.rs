@@ -35,6 +35,18 @@ impl KBlock {
             .collect()
     }
 
+    /// As [`Self::cover`], for a microkernel that needs no runs.
+    pub fn spans(len: usize, kc: usize) -> Vec<KBlock> {
+        let spans = Split::at_most(len, kc).ranges();
+        let blocks = spans.map(|span| Self {
+            is_last: span.end == len,
+            span,
+            runs: Vec::new(),
+            prefetched: Axes::new(),
+        });
+        blocks.collect()
+    }
+
     fn new(k: &Space, span: Range<usize>, post_op_operands: &[usize]) -> Self {
         let is_last = span.end == k.len();
         let mut prefetched = Axes::new();

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use schwann_ir::EvalError;
 
 use super::blocking::{Blocking, GemmSize, KBlock, MC, NC};
+use super::byte_blocks::BlockPanels;
 use super::dequantizer::Dequantizer;
 use super::microkernel::{self, MR, Panel, PrefetchStream, RowTable, Rows};
 use super::unpacked::Unpacked;
@@ -183,6 +184,7 @@ impl GemmJob {
         unsafe {
             match &self.algorithm {
                 Algorithm::Gemm(right) => self.gemm(&chunk, right),
+                Algorithm::ByteBlocks(panels) => self.byte_block_gemm(&chunk, panels),
                 Algorithm::RowMajorGemv(unpacked) => self.row_major_gemv(&chunk, *unpacked),
                 Algorithm::QuantizedGemv(dequantizer) => {
                     self.quantized_gemv(&chunk, dequantizer, reuses_rows)
@@ -216,6 +218,34 @@ impl GemmJob {
                     self.gemm_block(chunk, right, &at, k_block, columns, prefetched);
                     if k_block.is_last {
                         self.apply_epilogue_tail(chunk, &at, columns)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// As [`Self::gemm`], with the microkernel for blocks of bytes.
+    unsafe fn byte_block_gemm(&self, chunk: &Chunk, right: &BlockPanels) -> Result<(), EvalError> {
+        for batch in chunk.batches.clone() {
+            let origin = self.loops.batches.at(chunk.operands, batch);
+            let next_chunk = self.start_of_next_chunk(chunk, batch, &origin);
+            let mut blocks = self.blocks(chunk.panels.clone(), false).peekable();
+            while let Some((panel, k_block)) = blocks.next() {
+                let next = blocks.peek().map_or(next_chunk, |&(panel, k_block)| {
+                    right.codes(&self.panel_at(&origin, panel), k_block.span.start)
+                });
+                let at = self.panel_at(&origin, panel);
+                let columns = self.columns_in(panel..panel + 1);
+                let part = (k_block.span.clone(), columns);
+                // SAFETY: the panel and the K-block are the chunk's, and `bind` made its buffer and
+                // checked the dot product.
+                unsafe {
+                    dispatch!(self.isa, |simd| {
+                        right.multiply(simd, chunk.rows_at(&at), &at, part, chunk.buffer, next)
+                    });
+                    if k_block.is_last {
+                        self.apply_epilogue(chunk, &at, columns)?;
                     }
                 }
             }

@@ -11,6 +11,7 @@
 //! chunks, `job` has the loop nests, and `microkernel` the innermost loop.
 
 mod blocking;
+mod byte_blocks;
 mod dequantizer;
 mod int16;
 mod job;
@@ -18,6 +19,7 @@ pub(crate) mod microkernel;
 mod unpacked;
 
 use blocking::{Blocking, GemmSize, KBlock, KC};
+use byte_blocks::BlockPanels;
 use dequantizer::Dequantizer;
 use job::{GemmJob, Loops};
 use microkernel::{LEFT, MR};
@@ -39,7 +41,7 @@ const RIGHT: usize = 2;
 ///   panel's spare columns may hold anything. Or, for [`RightLayout::Strided`], as
 ///   `[batch.., K, N]` with any strides;
 /// - the scales and zero points of a [`WeightEncoding`](schwann_plan::WeightEncoding) of the right
-///   operand;
+///   operand, or the scales and offsets of its [`ByteBlocks`](schwann_plan::ByteBlocks);
 /// - the operands of the epilogue, in the shape of the output.
 ///
 /// Subnormal floats may count as zero in the sums, but not in the epilogue.
@@ -60,7 +62,7 @@ impl Gemm {
 
     fn dot_type(&self) -> DotType {
         match self.right {
-            RightLayout::Panels(dot_type) => dot_type,
+            RightLayout::Panels(dot_type) | RightLayout::Blocks { dot_type, .. } => dot_type,
             RightLayout::Encoded(encoding) => encoding.dot_type(),
             RightLayout::Strided => DotType::F32,
         }
@@ -75,7 +77,7 @@ impl Kernel for Gemm {
         let target = context.isa.target();
         let nr = match self.right {
             RightLayout::Panels(_) => right.size_from_end(1),
-            RightLayout::Encoded(_) | RightLayout::Strided => target.panel_width(),
+            _ => target.panel_width(),
         };
         output.assert_word_rows();
         assert_eq!(left.dtype.size(), 4);
@@ -83,8 +85,7 @@ impl Kernel for Gemm {
 
         let k_axes = output.rank() - 1..left.rank();
         let k = Space::new(k_axes.map(|axis| Axis::only(operands, LEFT, axis)));
-        let right = self.right_operand(operands, k.len(), nr);
-        let loops = self.loops(operands, &right, nr);
+        let loops = self.loops(operands, nr);
         let size = GemmSize {
             batches: loops.batches.len(),
             m: loops.rows.len(),
@@ -92,18 +93,24 @@ impl Kernel for Gemm {
             k: k.len(),
             nr,
         };
-        let has_contiguous_k = k.outer.is_empty() && k.inner.strides[LEFT] == F32;
-        let algorithm = Algorithm::choose(right, size.m, has_contiguous_k);
+        let algorithm = self.algorithm(operands, &k, size);
         let epilogue = self.epilogue.best_for(operands);
         let prefetched = operands_that_vary_by_row(&epilogue.post_ops, &loops.rows);
-        let k_elements = size.k * self.dot_type().per_word();
+        let kc = algorithm.kc(size.m);
+        let (k_blocks, k_elements) = match &algorithm {
+            Algorithm::ByteBlocks(panels) => (KBlock::spans(panels.blocks, kc), panels.k_len()),
+            _ => (
+                KBlock::cover(&k, kc, &prefetched),
+                size.k * self.dot_type().per_word(),
+            ),
+        };
         Box::new(GemmJob {
             isa: context.isa,
             dot: target
                 .dot(self.dot_type())
                 .expect("the plan was made for this target"),
             operands: operands.len(),
-            k_blocks: KBlock::cover(&k, algorithm.kc(size.m), &prefetched),
+            k_blocks,
             blocking: Blocking::new(size, algorithm.min_chunk_columns(), context.threads),
             buffer_bytes: algorithm.buffer_bytes(size),
             flops: 2 * (output.count() as u64).saturating_mul(k_elements as u64),
@@ -118,10 +125,19 @@ impl Kernel for Gemm {
 }
 
 impl Gemm {
-    /// Checks the layout of the right operand, and says how it is stored.
-    fn right_operand(&self, operands: &[Layout], k: usize, nr: usize) -> RightOperand {
+    /// Checks the layout of the right operand, and chooses the algorithm for it.
+    fn algorithm(&self, operands: &[Layout], k_axes: &Space, size: GemmSize) -> Algorithm {
+        let GemmSize { m, k, nr, .. } = size;
         let right = &operands[RIGHT];
-        match self.right {
+        let stored = match self.right {
+            RightLayout::Blocks {
+                format,
+                has_offsets,
+                ..
+            } => {
+                assert_eq!(right.size_from_end(1), nr);
+                return Algorithm::ByteBlocks(BlockPanels::new(format, has_offsets, operands, m));
+            }
             RightLayout::Panels(_) => {
                 right.assert_word_rows();
                 assert_eq!(right.size_from_end(2), k);
@@ -137,14 +153,17 @@ impl Gemm {
                 assert_eq!(right.size_from_end(1), operands[0].size_from_end(1));
                 RightOperand::Unpacked(Unpacked::new(right))
             }
-        }
+        };
+        let has_contiguous_k = k_axes.outer.is_empty() && k_axes.inner.strides[LEFT] == F32;
+        Algorithm::choose(stored, m, has_contiguous_k)
     }
 
     /// The loops over the batch, M and N, with the strides of every operand.
-    fn loops(&self, operands: &[Layout], right: &RightOperand, nr: usize) -> Loops {
+    fn loops(&self, operands: &[Layout], nr: usize) -> Loops {
         let (matrix_axes, extra_operands) = match self.right {
             RightLayout::Panels(_) => (3, 0),
             RightLayout::Encoded(encoding) => (3, encoding.extra_operands()),
+            RightLayout::Blocks { has_offsets, .. } => (3, 1 + usize::from(has_offsets)),
             RightLayout::Strided => (2, 0),
         };
         // The right operand, with its scales and zero points.
@@ -156,8 +175,8 @@ impl Gemm {
             len: columns.len.div_ceil(nr),
             strides: columns.strides.map(|stride| stride * nr as isize),
         };
-        if let RightOperand::Unpacked(unpacked) = right {
-            panels.strides[RIGHT] = unpacked.n_stride * nr as isize;
+        if self.right == RightLayout::Strided {
+            panels.strides[RIGHT] = Unpacked::new(&operands[RIGHT]).n_stride * nr as isize;
         } else {
             for operand in rights.clone() {
                 assert_eq!(operands[operand].shape[batch_axes], panels.len);
@@ -215,7 +234,7 @@ impl RightOperand {
     }
 }
 
-/// The loop nest that computes the sums. All three give the same bits.
+/// The loop nest that computes the sums. Those that take the same operands give the same bits.
 enum Algorithm {
     /// The microkernel, over the K-blocks of each panel.
     Gemm(RightOperand),
@@ -224,6 +243,8 @@ enum Algorithm {
     /// For a few rows: the weights are dequantized in registers, straight into the sums. This is
     /// how decode reads quantized weights.
     QuantizedGemv(Dequantizer),
+    /// The microkernel for blocks of bytes, whose K-blocks count such blocks.
+    ByteBlocks(BlockPanels),
 }
 
 impl Algorithm {
@@ -256,6 +277,7 @@ impl Algorithm {
             Self::Gemm(RightOperand::Quantized(_)) if m <= FEW_ROWS => L1_KC,
             Self::Gemm(right) if m <= FEW_ROWS && !right.is_sequential() => STREAMED_KC,
             Self::Gemm(_) => KC,
+            Self::ByteBlocks(panels) => panels.kc(),
         }
     }
 
@@ -284,6 +306,7 @@ impl Algorithm {
                 dequantizer.k_block_scratch(self.kc(size.m))
             }
             Self::QuantizedGemv(_) => dequantizer::gemv_scratch(size.m, size.k),
+            Self::ByteBlocks(panels) => panels.buffer_bytes(),
         }
     }
 
@@ -292,7 +315,7 @@ impl Algorithm {
         match self {
             Self::Gemm(right) => right.is_sequential(),
             Self::RowMajorGemv(_) => false,
-            Self::QuantizedGemv(_) => true,
+            Self::QuantizedGemv(_) | Self::ByteBlocks(_) => true,
         }
     }
 }

@@ -23,17 +23,34 @@ impl Lowering<'_, '_> {
     pub fn matmul(&mut self, node: &Node, epilogue: Epilogue) -> View {
         let left = self.builder.operand(node, 0);
         let right = self.builder.operand(node, 1);
-        let k_axis = left.rank() - 1;
         let order = row_major(left.rank());
         let output = self.builder.destination_with_rows(epilogue.result, &order);
-        let arithmetic = self.arithmetic(node, &left.shape[k_axis]);
-
         let axes = MatMulAxes::of(&right);
-        let mut left = self.encode(&left.select(&axes.order), arithmetic.left);
+        let left = left.select(&axes.order);
+        let (left, right) = match self.block_weight(self.builder.graph(), node) {
+            Some(weight) => self.byte_block_operands(&left, &weight),
+            None => self.word_operands(node, &left, &right, &axes),
+        };
+        let epilogue = epilogue.arranged(|input| input.select(&axes.order));
+        self.emit_gemm("matmul", output.select(&axes.order), left, right, epilogue);
+        output
+    }
+
+    /// The operands of the matmul `node`, for the microkernel that sums all of K in one type.
+    fn word_operands(
+        &mut self,
+        node: &Node,
+        left: &View,
+        right: &View,
+        axes: &MatMulAxes,
+    ) -> (Encoded, PackedRight) {
+        let k_axis = left.rank() - 1;
+        let arithmetic = self.arithmetic(node, &left.shape[k_axis]);
+        let mut left = self.encode(left, arithmetic.left);
         left.words = self.builder.with_contiguous(&left.words, k_axis);
 
         let narrow = narrow_weight(self.builder.graph(), node, self.format(node));
-        let is_input = matches!(self.builder.storage(&right), Storage::Input(_));
+        let is_input = matches!(self.builder.storage(right), Storage::Input(_));
         let right = if let Some(weight) = narrow {
             self.pack_narrow(&weight, &right.shape[k_axis - 1])
         } else if arithmetic.is_f32() && is_input {
@@ -41,11 +58,11 @@ impl Lowering<'_, '_> {
             // copy of all of it would go back there.
             PackedRight {
                 form: RightLayout::Strided,
-                operands: vec![axes.right_by_rows(&right)],
+                operands: vec![axes.right_by_rows(right)],
                 scales: None,
             }
         } else {
-            let columns = axes.right_by_columns(&right);
+            let columns = axes.right_by_columns(right);
             let columns = if arithmetic.is_f32() {
                 Encoded::plain(columns)
             } else {
@@ -53,9 +70,7 @@ impl Lowering<'_, '_> {
             };
             self.pack_columns(columns, axes.batch_axes, arithmetic.dot_type)
         };
-        let epilogue = epilogue.arranged(|input| input.select(&axes.order));
-        self.emit_gemm("matmul", output.select(&axes.order), left, right, epilogue);
-        output
+        (left, right)
     }
 
     /// Packs a right operand that is given as `[batch.., N, K..]`.
@@ -85,9 +100,15 @@ impl Lowering<'_, '_> {
         mut epilogue: Epilogue,
     ) {
         let own_len = epilogue.expression.len();
-        if let (Some(row_scales), Some(column_scales)) = (&left.scales, &right.scales) {
-            let row_scales = row_scales.broadcast(&output.shape);
-            self.apply_scales(&mut epilogue, row_scales, column_scales, &right);
+        if let Some(column_scales) = &right.scales {
+            let row_scales = left.scales.as_ref();
+            self.apply_scales(
+                &mut epilogue,
+                &output.shape,
+                row_scales,
+                column_scales,
+                &right,
+            );
         }
         let scaling_len = epilogue.expression.len() - own_len;
         let (epilogue, operands) =

@@ -3,6 +3,7 @@
 //! Packing is ordinary copy steps. The compiler hoists those that read only frozen weights, so the
 //! same code prepacks weights and packs activations.
 
+mod byte_blocks;
 mod conv;
 mod matmul;
 mod pack;
@@ -11,6 +12,7 @@ mod rows;
 mod weights;
 mod winograd;
 
+use byte_blocks::BlockWeight;
 use schwann_compiler::EpilogueCandidate;
 use schwann_compiler::lower::SegmentBuilder;
 use schwann_ir::{Node, Op, ops};
@@ -71,6 +73,9 @@ impl<'b, 'a> Lowering<'b, 'a> {
 /// inputs: scales, zero points, or what Winograd's output transform reads.
 pub(crate) fn extra_operands(target: Target, candidate: &EpilogueCandidate) -> usize {
     let EpilogueCandidate { graph, anchor, .. } = *candidate;
+    if let Some(weight) = BlockWeight::of(graph, anchor, candidate.precision, target) {
+        return weight.extra_operands();
+    }
     let format = candidate.precision.format_for(graph, anchor, &target);
     let weight = weights::narrow_weight(graph, anchor, format);
     let for_weight = weight.map_or(0, |weight| weight.encoding.extra_operands());

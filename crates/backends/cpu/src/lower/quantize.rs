@@ -6,8 +6,8 @@ use schwann_compiler::lower::Epilogue;
 use schwann_ir::ops::{self, BinaryFn, Reduction, UnaryFn};
 use schwann_ir::{DType, Dim, Node, Op, Tensor, Type};
 use schwann_plan::{
-    Compute, DotType, Format, Grid, Instruction, PackedMatMul, QuantizeMode, Reduce, RightLayout,
-    Source, View, row_major, with_innermost,
+    ByteBlocks, Compute, DotType, Format, Grid, Instruction, PackedMatMul, QuantizeMode, Reduce,
+    RightLayout, Source, View, row_major, with_innermost,
 };
 
 use super::Lowering;
@@ -24,6 +24,8 @@ pub(super) enum Encoding {
     /// Rounded to TF32, whose values are stored as `f32`.
     Tf32,
     Quantized(Grid),
+    /// Bytes, with their scales among them.
+    Blocks(ByteBlocks),
 }
 
 impl Encoding {
@@ -33,6 +35,7 @@ impl Encoding {
             Self::Cast(dtype) => 4 / dtype.size(),
             Self::RoundTrip(_) | Self::Tf32 => 1,
             Self::Quantized(grid) => grid.rotation.max(4 / grid.stored.size()),
+            Self::Blocks(format) => format.len,
         }
     }
 
@@ -202,6 +205,16 @@ impl Lowering<'_, '_> {
                 Encoded::plain(words)
             }
             Encoding::Tf32 => Encoded::plain(self.round_to_tf32(x)),
+            Encoding::Blocks(format) => {
+                let axis = x.rank() - 1;
+                let x = self.builder.with_contiguous(x, axis);
+                let count = blocks(&x.shape[axis], format.len) * format.left_words().into();
+                let words = self.words_like(&x, count);
+                Encoded::plain(
+                    self.builder
+                        .emit(Compute::QuantizeBlocks(format), vec![words, x]),
+                )
+            }
             Encoding::Quantized(grid) if is_by_columns(x, grid) => self.quantize_columns(x, grid),
             Encoding::Quantized(grid) => {
                 let axis = x.rank() - 1;
@@ -285,7 +298,7 @@ impl Lowering<'_, '_> {
         let Encoding::Quantized(grid) = encoding else {
             return None;
         };
-        if uses.is_output(result) {
+        if uses.is_output(result) || self.block_weight(self.builder.graph(), matmul).is_some() {
             return None;
         }
 
@@ -363,18 +376,18 @@ impl Lowering<'_, '_> {
         self.encode(&View::dense(padded.buffer, padded.dtype, &rows), encoding)
     }
 
-    /// Lets `epilogue` begin by turning the integer sums of a GEMM into floats. `row_scales` has
-    /// the shape of the output, and `column_scales` is `[batch.., N]`.
+    /// Lets `epilogue` begin by scaling the sums of a GEMM whose output has this `shape`. They are
+    /// integers if there are `row_scales`. `column_scales` is `[batch.., N]`.
     pub(super) fn apply_scales(
         &mut self,
         epilogue: &mut Epilogue,
-        row_scales: View,
+        shape: &[Dim],
+        row_scales: Option<&View>,
         column_scales: &View,
         right: &PackedRight,
     ) {
         use Source::{Operand, Result};
         let batch_axes = column_scales.rank() - 1;
-        let shape = row_scales.shape.clone();
         let for_each_row = |mut columns: View| {
             for rows in &shape[batch_axes..shape.len() - 1] {
                 columns = columns.insert(columns.rank() - 1, rows, Dim::ZERO);
@@ -385,6 +398,10 @@ impl Lowering<'_, '_> {
             .then(|| self.zero_point_correction(&column_scales.shape, &right.operands[0]));
         let column_scales = self.builder.with_contiguous(column_scales, batch_axes);
 
+        let Some(row_scales) = row_scales.map(|scales| scales.broadcast(shape)) else {
+            let scale = Instruction::binary(BinaryFn::Mul, DType::F32, Operand(0), Operand(1));
+            return epilogue.prepend(vec![scale], vec![for_each_row(column_scales)]);
+        };
         let scale = vec![
             Instruction::cast(Operand(0), DType::I32, DType::F32),
             Instruction::binary(BinaryFn::Mul, DType::F32, Result(0), Operand(1)),

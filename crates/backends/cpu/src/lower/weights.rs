@@ -23,16 +23,20 @@ pub(super) fn narrow_weight<'a>(
         (Format::Int16, WeightEncoding::Codes { bits, block })
             if matches!(bits, 4 | 8) && (block * bits).is_multiple_of(32) =>
         {
-            let zero_point = graph.scalar(weight.dequantizer.operands[2]);
             weight.encoding = WeightEncoding::Pairs {
                 bits,
                 block: block / 2,
-                has_offsets: zero_point != Some(middle(bits)),
+                has_offsets: has_offsets(graph, weight.dequantizer, bits),
             };
         }
         _ => return None,
     }
     Some(weight)
+}
+
+/// Whether the zero points of `dequantize` may be other than those of symmetric codes.
+pub(super) fn has_offsets(graph: &Graph, dequantize: &Node, bits: usize) -> bool {
+    graph.scalar(dequantize.operands[2]) != Some(middle(bits))
 }
 
 /// The zero point of symmetric codes.
@@ -74,9 +78,10 @@ impl Lowering<'_, '_> {
                 block,
                 has_offsets,
             } => {
-                let entries = self.builder.densify(&stored).retyped(DType::I32);
-                let entries = entries.expect("a block is whole entries");
-                let blocks = self.int16_blocks(node, bits, 2 * block, has_offsets);
+                let entries = self.entries(node);
+                // The codes of a block, with room for rounding twice.
+                let terms = 2 * block + block / 2;
+                let blocks = self.int16_blocks(node, bits, terms, has_offsets);
                 right
                     .operands
                     .push(self.pack_widest(&entries.select(&[1, 2, 0])));
@@ -89,13 +94,21 @@ impl Lowering<'_, '_> {
         right
     }
 
-    /// Quantizes the block scales of `dequantize`, for [`WeightEncoding::Pairs`]. A column's scale
-    /// fits the largest values that its codes could stand for, so no sum can overflow.
-    fn int16_blocks(
+    /// The codes of `dequantize`, 32 bits at a time.
+    pub(super) fn entries(&mut self, dequantize: &Node) -> View {
+        let stored = self.builder.operand(dequantize, 0);
+        let entries = self.builder.densify(&stored).retyped(DType::I32);
+        entries.expect("a block is whole entries")
+    }
+
+    /// Quantizes the block scales of `dequantize`. A column's scale fits the largest values that its
+    /// codes could stand for, so that an integer sum with so many `terms` for each block cannot
+    /// overflow.
+    pub(super) fn int16_blocks(
         &mut self,
         dequantize: &Node,
         bits: usize,
-        block: usize,
+        terms: usize,
         has_offsets: bool,
     ) -> Int16Blocks {
         use Source::{Operand, Result};
@@ -120,12 +133,12 @@ impl Lowering<'_, '_> {
                 .emit(Compute::Fused(expression[..len].to_vec()), operands)
         });
 
-        // Both limits leave room for rounding twice.
+        // The limit leaves room for rounding twice.
         let grid = Grid {
             highest: i16::MAX as u16 - 2,
             stored: DType::I16,
             rotation: 1,
-            terms: block + block / 4,
+            terms,
         };
         let ty = Type::new(DType::F32, [scales.shape[0].clone(), Dim::ONE]);
         let column_scales = self.builder.temporary(&ty);
@@ -151,8 +164,8 @@ impl Lowering<'_, '_> {
 }
 
 /// The scales and offsets of a weight's blocks, `int16[N, blocks]`, and what each column's count.
-struct Int16Blocks {
-    scales: View,
-    offsets: Option<View>,
-    column_scales: View,
+pub(super) struct Int16Blocks {
+    pub scales: View,
+    pub offsets: Option<View>,
+    pub column_scales: View,
 }

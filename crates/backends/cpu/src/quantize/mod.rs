@@ -4,11 +4,13 @@
 //! Cauchy-Schwarz the dot product of two such rows then fits an `i32`, whatever their outliers, and
 //! nothing needs calibration.
 
+mod blocks;
 mod columns;
 mod hadamard;
 
 use std::ops::RangeInclusive;
 
+pub use blocks::QuantizeBlocks;
 pub use columns::QuantizeColumns;
 use hadamard::{SIGNS, rotate};
 use schwann_ir::{DType, EvalError};

@@ -121,8 +121,11 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         offsets: Option<Self::F32>,
     ) -> Self::F32;
 
+    /// The lower and the upper four bits of each byte, each at the top of a byte of its own.
+    fn expand_nibbles(self, codes: Self::F32) -> [Self::F32; 2];
+
     /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a
-    /// constant. Except for [`Dot::I8mm`], `left` has one word in all lanes.
+    /// constant. For [`Dot::I16`], `left` has one word in all lanes.
     ///
     /// # Safety
     /// `how` must come from the target of an [`Isa`] with this token.
@@ -151,6 +154,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// That many elements must be readable at `from`.
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32;
+
+    /// Reads an `i16` for each lane, as a float.
+    ///
+    /// # Safety
+    /// That many elements must be readable at `from`.
+    unsafe fn load_i16(self, from: *const u8) -> Self::F32;
 
     /// Reads an `i16` for each lane, into both its halves.
     ///
@@ -217,6 +226,15 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
             }
         }
     }
+}
+
+/// Whether `dot` is among [`Simd::DOTS`].
+pub(crate) const fn has_dot<S: Simd>(dot: Dot) -> bool {
+    let mut index = 0;
+    while index < S::DOTS.len() && S::DOTS[index] as u8 != dot as u8 {
+        index += 1;
+    }
+    index < S::DOTS.len()
 }
 
 /// Prefetches the cache line at `address`, which need not be valid, into L1.

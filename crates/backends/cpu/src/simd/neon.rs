@@ -256,6 +256,23 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn expand_nibbles(self, codes: F32x4) -> [F32x4; 2] {
+        proven!({
+            let bytes = vreinterpretq_u8_f32(codes.0);
+            [
+                F32x4(vreinterpretq_f32_u8(vshlq_n_u8::<4>(bytes))),
+                F32x4(vreinterpretq_f32_u8(vandq_u8(bytes, vdupq_n_u8(0xf0)))),
+            ]
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_i16(self, from: *const u8) -> F32x4 {
+        // SAFETY: `self` proves NEON, and two bytes are read for each lane.
+        unsafe { F32x4(vcvtq_f32_s32(vmovl_s16(vreinterpret_s16_u8(vld1_u8(from))))) }
+    }
+
+    #[inline(always)]
     unsafe fn load_i16_duplicated(self, from: *const u8) -> F32x4 {
         // SAFETY: `self` proves NEON, and two bytes are read for each lane.
         unsafe {

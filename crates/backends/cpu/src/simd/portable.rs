@@ -191,6 +191,23 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
+    fn expand_nibbles(self, codes: Self::F32) -> [Self::F32; 2] {
+        [4, 0].map(|shift| {
+            Group(
+                codes
+                    .0
+                    .map(|lane| f32::from_bits(lane.to_bits() << shift & 0xf0f0_f0f0)),
+            )
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_i16(self, from: *const u8) -> Self::F32 {
+        // SAFETY: the caller vouches for each lane's bytes.
+        Group(unsafe { from.cast::<[i16; LANES]>().read_unaligned() }.map(f32::from))
+    }
+
+    #[inline(always)]
     unsafe fn load_i16_duplicated(self, from: *const u8) -> Self::F32 {
         // SAFETY: the caller vouches for each lane's bytes.
         Group(

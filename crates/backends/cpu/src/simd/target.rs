@@ -93,6 +93,13 @@ impl Target {
             .find(|&dot_type| self.multiplies(dot_type))
     }
 
+    /// The dot product for [`ByteBlocks`](schwann_plan::ByteBlocks), if it has one.
+    pub(crate) fn block_dot_type(self) -> Option<DotType> {
+        [DotType::SignedBytes, DotType::Bytes]
+            .into_iter()
+            .find(|&dot_type| self.multiplies(dot_type))
+    }
+
     /// Whether its GEMM takes operands of this form.
     pub fn multiplies(self, dot_type: DotType) -> bool {
         self.dot(dot_type).is_some()
@@ -105,7 +112,9 @@ impl Target {
             DotType::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::Bf16),
             DotType::I16 => Some(if has_vnni { Dot::I16Vnni } else { Dot::I16 }),
             DotType::Bytes if self == Self::NeonI8mm => Some(Dot::I8mm),
-            DotType::SignedBytes => (self == Self::NeonDot).then_some(Dot::I8),
+            DotType::SignedBytes => {
+                matches!(self, Self::NeonDot | Self::NeonI8mm).then_some(Dot::I8)
+            }
             // Without VNNI there is only `vpmaddubsw`, which saturates.
             DotType::Bytes => has_vnni.then_some(Dot::U8I8),
         }

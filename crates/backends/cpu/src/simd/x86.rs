@@ -260,6 +260,28 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn expand_nibbles(self, codes: F32x8) -> [F32x8; 2] {
+        proven!({
+            let upper = _mm256_castps_si256(codes.0);
+            let mask = _mm256_set1_epi8(0xf0_u8.cast_signed());
+            let lower = _mm256_and_si256(_mm256_slli_epi32::<4>(upper), mask);
+            [
+                F32x8(_mm256_castsi256_ps(lower)),
+                F32x8(_mm256_castsi256_ps(_mm256_and_si256(upper, mask))),
+            ]
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_i16(self, from: *const u8) -> F32x8 {
+        // SAFETY: `self` proves AVX2, and two bytes are read for each lane.
+        unsafe {
+            let integers = _mm256_cvtepi16_epi32(_mm_loadu_si128(from.cast()));
+            F32x8(_mm256_cvtepi32_ps(integers))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_i16_duplicated(self, from: *const u8) -> F32x8 {
         // SAFETY: `self` proves AVX2, and two bytes are read for each lane.
         unsafe {
@@ -545,6 +567,28 @@ impl Simd for Avx512 {
                 shifted,
                 _mm512_set1_epi32(mask as i32),
             )))
+        }
+    }
+
+    #[inline(always)]
+    fn expand_nibbles(self, codes: F32x16) -> [F32x16; 2] {
+        proven!({
+            let upper = _mm512_castps_si512(codes.0);
+            let mask = _mm512_set1_epi8(0xf0_u8.cast_signed());
+            let lower = _mm512_and_si512(_mm512_slli_epi32::<4>(upper), mask);
+            [
+                F32x16(_mm512_castsi512_ps(lower)),
+                F32x16(_mm512_castsi512_ps(_mm512_and_si512(upper, mask))),
+            ]
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_i16(self, from: *const u8) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
+        unsafe {
+            let integers = _mm512_cvtepi16_epi32(_mm256_loadu_si256(from.cast()));
+            F32x16(_mm512_cvtepi32_ps(integers))
         }
     }
 

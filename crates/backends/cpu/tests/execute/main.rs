@@ -1,5 +1,6 @@
 //! Holds compiled plans to the reference evaluator, on every instruction set of this CPU.
 
+mod byte_blocks;
 mod contexts;
 mod control;
 mod cpu;

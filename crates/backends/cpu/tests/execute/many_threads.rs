@@ -152,11 +152,13 @@ fn matmul_of_two_inputs() {
 fn matmul_and_matvec_with_quantized_weights() {
     for (m, n) in [(100, 1100), (1, 8300), (3, 8300)] {
         let mut sample = sample(Format::F32, |case| {
-            input(case, &[m, 768]).matmul(quantized_weight(case, 4, 768, n))
+            input(case, &[m, 1024]).matmul(quantized_weight(case, 4, 1024, n))
         });
         check_sample(&sample, "matmul_w4");
         sample.precision.weighted = Format::Int16;
         check_sample(&sample, "matmul_int16_w4");
+        sample.precision.weighted = Format::Auto;
+        check_sample(&sample, "matmul_");
     }
 }
 

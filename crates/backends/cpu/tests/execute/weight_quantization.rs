@@ -9,7 +9,7 @@ use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
 use crate::kernels::{any_shape, epilogue};
 
 /// `[rows, at least len]`.
-fn dequantized<'g>(
+pub fn dequantized<'g>(
     case: &'g Case,
     rows: usize,
     len: usize,

@@ -12,20 +12,11 @@ use super::ParallelFor;
 
 /// The number of rows that are rounded side by side, so that the loops vectorize.
 const BAND: usize = 16;
-const LONGEST_BLOCK: usize = 64;
+/// The number of values that share a scale.
+const BLOCK: usize = 32;
 
 /// One number for each row of a band.
 type Lanes = [f32; BAND];
-
-/// The number of values that share a scale. With eight bits the error is small enough for blocks of
-/// twice the length.
-fn block_len(bits: usize) -> usize {
-    if bits == 8 {
-        LONGEST_BLOCK
-    } else {
-        LONGEST_BLOCK / 2
-    }
-}
 
 pub(super) fn zero_point(bits: usize) -> f32 {
     f32::from(1_u8 << (bits - 1))
@@ -74,12 +65,7 @@ impl Matrix {
 
     /// The types of the codes and of the scales.
     pub fn types(self, bits: usize) -> [Type; 2] {
-        let shape = [
-            self.rows,
-            self.len.div_ceil(block_len(bits)),
-            block_len(bits) * bits / 8,
-        ]
-        .map(Dim::from);
+        let shape = [self.rows, self.len.div_ceil(BLOCK), BLOCK * bits / 8].map(Dim::from);
         [
             Type::new(DType::U8, shape.clone()),
             Type::new(DType::BF16, shape.into_iter().take(2)),
@@ -93,8 +79,8 @@ impl Matrix {
         bits: usize,
         parallel_for: ParallelFor,
     ) -> Option<Vec<Tensor>> {
-        let blocks = self.len.div_ceil(block_len(bits));
-        let bytes = block_len(bits) * bits / 8;
+        let blocks = self.len.div_ceil(BLOCK);
+        let bytes = BLOCK * bits / 8;
         let mut codes = vec![0; self.rows * blocks * bytes];
         let mut scales = vec![bf16::ZERO; self.rows * blocks];
         // Each band is locked once, by the thread that rounds it.
@@ -130,13 +116,12 @@ impl Matrix {
         codes: &mut [u8],
         scales: &mut [bf16],
     ) -> Option<()> {
-        let len = block_len(bits);
         let half = zero_point(bits);
-        let blocks = self.len.div_ceil(len);
-        let bytes = len * bits / 8;
+        let blocks = self.len.div_ceil(BLOCK);
+        let bytes = BLOCK * bits / 8;
         for block in 0..blocks {
-            let values = &mut [[0.0; BAND]; LONGEST_BLOCK][..len];
-            let column = block * len;
+            let values = &mut [[0.0; BAND]; BLOCK];
+            let column = block * BLOCK;
             match weight.dtype() {
                 DType::BF16 => self.read(weight, first_row, column, values, |bytes| {
                     f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
