@@ -63,7 +63,7 @@ impl Options {
                 .split(sharers)
                 .map(|mut groups| groups.swap_remove(index));
             let default_threads = own.as_ref().map_or(1, |own| {
-                own.len()
+                useful_threads(own)
                     .min(available_cores() / sharers)
                     .clamp(1, MAX_THREADS)
             });
@@ -168,8 +168,8 @@ impl PlacementOptions {
         let share = available_cores() / groups.len().max(1);
         let default_threads = groups
             .iter()
-            .map(|group| group.len())
-            .fold(cores.len().min(share), usize::min);
+            .map(useful_threads)
+            .fold(useful_threads(&cores).min(share), usize::min);
         let threads = self
             .threads
             .unwrap_or(default_threads.clamp(1, MAX_THREADS));
@@ -195,4 +195,8 @@ fn select_cores(own: &Cores, indices: &Cores) -> Result<Cores, Cause> {
             asked: indices.clone(),
             own: own.len(),
         })
+}
+
+fn useful_threads(cores: &Cores) -> usize {
+    Topology::of_this_machine(cores).useful_threads()
 }

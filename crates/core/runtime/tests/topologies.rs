@@ -173,3 +173,12 @@ fn lists_are_read_as_linux_writes_them() {
         [const { None }; 6]
     );
 }
+
+#[test]
+fn a_run_has_a_thread_for_each_physical_core_but_two_on_a_lone_one() {
+    let threads = |allowed| topology(&epyc(), allowed).useful_threads();
+    assert_eq!(
+        ["0-95", "0-3,48-51", "0,48", "0"].map(threads),
+        [48, 4, 2, 1]
+    );
+}

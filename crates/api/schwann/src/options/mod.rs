@@ -64,7 +64,7 @@ option_table! {
     }
 
     /// The most threads for one run, or for each of its stages or ranks.
-    #[option(threads: Integer, Placement, "N", default = "the cores that this process may use")]
+    #[option(threads: Integer, Placement, "N", default = "the physical cores that this process may use")]
     pub fn threads(mut self, threads: usize) -> Self {
         self.placement.threads = Some(threads);
         self

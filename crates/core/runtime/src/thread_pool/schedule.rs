@@ -7,7 +7,8 @@
 //!   other small steps.
 //! - The chunks of a *parallel* step are assigned to the threads in consecutive ranges, so that a
 //!   thread tends to find its data in its own cache. A thread claims the chunks of its own range,
-//!   and then steals what is left of the others.
+//!   and then steals what is left of the next few. Only the caller goes on to all ranges, so the
+//!   traffic between cores grows no faster than their number.
 //! - Consecutive parallel steps that are independent of each other form a *group*, with no barrier
 //!   inside it.
 //!
@@ -29,6 +30,9 @@ use smallvec::SmallVec;
 
 use super::sync::{AtomicBool, AtomicU64, AtomicUsize};
 use super::workers::spin_until;
+
+/// The ranges that a thread takes chunks from before it waits: its own, and those after it.
+const NEAR_RANGES: usize = 8;
 
 /// What the threads need to know about a step.
 #[derive(Clone, Copy)]
@@ -66,6 +70,12 @@ pub(super) trait Participant {
 #[derive(Default)]
 #[repr(align(128))]
 struct CachePadded<T>(T);
+
+/// What a thread remembers between its chunks of parallel steps.
+struct Thread {
+    id: usize,
+    previous_step: Option<usize>,
+}
 
 /// Some chunk has failed, so the thread stops.
 struct Aborted;
@@ -132,17 +142,28 @@ impl<'a, E> Schedule<'a, E> {
         };
         let mut chunks_before = 0;
         let mut unpublished = 0;
+        let mut group_start = 0;
+        let mut thread = Thread {
+            id: thread_id,
+            previous_step: None,
+        };
         for (step, info) in self.steps[..end].iter().enumerate() {
             if self.is_parallel(info) {
                 if self.is_group_boundary(step) {
                     self.publish(mem::take(&mut unpublished));
                     self.wait_for(chunks_before, step, participant)?;
+                    group_start = step;
                 }
-                unpublished += self.run_parallel(step, thread_id, participant)?;
+                for distance in 0..self.threads().min(NEAR_RANGES) {
+                    let owner = (thread_id + distance) % self.threads();
+                    unpublished += self.run_range(step, owner, &mut thread, participant)?;
+                }
                 if self.is_group_boundary(step + 1) {
                     self.publish(mem::take(&mut unpublished));
                     if is_caller {
-                        self.wait_for(chunks_before + info.chunks, step + 1, participant)?;
+                        let end = chunks_before + info.chunks;
+                        self.run_far_ranges(group_start..step + 1, end, &mut thread, participant)?;
+                        self.wait_for(end, step + 1, participant)?;
                     }
                 }
             } else if is_caller {
@@ -181,28 +202,47 @@ impl<'a, E> Schedule<'a, E> {
         Ok(())
     }
 
-    /// Runs chunks of `step` until none is unclaimed. Returns how many this thread ran.
-    fn run_parallel(
+    /// Runs the chunks of `step` that are assigned to `owner`, until none is unclaimed. Returns how
+    /// many this thread ran.
+    fn run_range(
         &self,
         step: usize,
-        thread_id: usize,
+        owner: usize,
+        thread: &mut Thread,
         participant: &mut impl Participant<Error = E>,
     ) -> Result<usize, Aborted> {
         let mut count = 0;
-        for distance in 0..self.threads() {
-            let owner = (thread_id + distance) % self.threads();
-            while let Some(chunk) = self.claim(step, owner) {
-                let item = WorkItem {
-                    step,
-                    chunk,
-                    thread_id,
-                    resumes: count > 0,
-                };
-                self.run_chunk(item, participant)?;
-                count += 1;
-            }
+        while let Some(chunk) = self.claim(step, owner) {
+            let item = WorkItem {
+                step,
+                chunk,
+                thread_id: thread.id,
+                resumes: thread.previous_step.replace(step) == Some(step),
+            };
+            self.run_chunk(item, participant)?;
+            count += 1;
         }
         Ok(count)
+    }
+
+    /// The caller takes what absent or slow threads have left of a `group`, unless `finished`
+    /// reaches `end` first.
+    fn run_far_ranges(
+        &self,
+        group: Range<usize>,
+        end: usize,
+        caller: &mut Thread,
+        participant: &mut impl Participant<Error = E>,
+    ) -> Result<(), Aborted> {
+        for step in group {
+            for owner in NEAR_RANGES..self.threads() {
+                if self.finished.0.load(Relaxed) >= end {
+                    return Ok(());
+                }
+                self.publish(self.run_range(step, owner, caller, participant)?);
+            }
+        }
+        Ok(())
     }
 
     fn run_chunk(

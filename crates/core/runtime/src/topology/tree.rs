@@ -99,6 +99,12 @@ impl Topology {
         self.physical_cores().len()
     }
 
+    /// The threads that a run should have on these cores. Siblings share their vector units, and
+    /// make each other late for barriers. A lone core needs both to keep memory busy.
+    pub fn useful_threads(&self) -> usize {
+        self.physical_count().max(self.locations.len().min(2))
+    }
+
     /// The SMT siblings of each physical core, in the order of the tree.
     fn physical_cores(&self) -> Vec<Vec<usize>> {
         let mut siblings: BTreeMap<CoreLocation, Vec<usize>> = BTreeMap::new();

@@ -217,6 +217,16 @@ impl Participant for Checker<'_> {
 
 /// Checks that each chunk runs once, and after the writes of the steps that it depends on.
 fn check_steps(threads: usize, steps: &'static [StepInfo], failing_step: Option<usize>) {
+    check_steps_on(threads, (1..threads).collect(), steps, failing_step);
+}
+
+/// As [`check_steps`], where only these `workers` of so many `threads` ever arrive.
+fn check_steps_on(
+    threads: usize,
+    workers: Vec<usize>,
+    steps: &'static [StepInfo],
+    failing_step: Option<usize>,
+) {
     let ever_stolen = Arc::new(AtomicBool::new(false));
     let has_stolen = ever_stolen.clone();
     let preemptions = if threads == 2 { 2 } else { 1 };
@@ -238,7 +248,7 @@ fn check_steps(threads: usize, steps: &'static [StepInfo], failing_step: Option<
             }
         };
         let spawn = |thread_id| sync::Builder::new().spawn(participate(thread_id)).unwrap();
-        let others: Vec<_> = (1..threads).map(spawn).collect();
+        let others: Vec<_> = workers.iter().copied().map(spawn).collect();
         participate(0)();
         if failing_step.is_none() {
             // Before the others are joined, so that only the barrier can have made this visible.
@@ -251,6 +261,16 @@ fn check_steps(threads: usize, steps: &'static [StepInfo], failing_step: Option<
         assert_eq!(result.err(), failing_step.map(|step| (step, ())));
     });
     assert!(ever_stolen.load(Relaxed), "no worker ever stole a chunk");
+}
+
+#[test]
+fn the_caller_runs_the_chunks_that_are_far_from_every_worker() {
+    check_steps_on(
+        18,
+        vec![9],
+        const { &[step(18), overlapping(2), step(2)] },
+        None,
+    );
 }
 
 #[test]
