@@ -19,8 +19,10 @@ use crate::{F32, Layout, Split};
 
 /// The index of the operand with the scales. Any offsets are the next one.
 const SCALES: usize = RIGHT + 1;
-/// The rows of a tile that expands 4-bit codes itself, which takes registers.
-const NIBBLE_MR: usize = 4;
+/// A tile keeps integer sums and float totals in registers. Up to this many rows it spans a panel,
+/// and with more only [`NARROW`] vectors.
+const WIDE_ROWS: usize = 3;
+const NARROW: usize = 2;
 
 type Tile<S, const ROWS: usize> = [[<S as Simd>::F32; MAX_TILE_VECTORS]; ROWS];
 
@@ -29,28 +31,25 @@ pub(super) struct BlockPanels {
     format: ByteBlocks,
     has_offsets: bool,
     nr: usize,
+    m: usize,
     /// The blocks along K.
     pub blocks: usize,
-    /// Whether 4-bit codes are first expanded to bytes, for many rows to share.
-    expands: bool,
-    /// Whether one tile has all rows, so that each code is read once.
-    is_gemv: bool,
-    has_few_rows: bool,
 }
 
-/// Some blocks of a panel.
+/// Some blocks of some columns of a panel.
 #[derive(Clone, Copy)]
 struct Strip {
     codes: *const u8,
     scales: *const u8,
     offsets: Option<*const u8>,
-    /// The index of the first block.
-    first: usize,
+    first_block: usize,
     blocks: usize,
+    first_column: usize,
+    /// The columns from the first to the end of the output.
     columns: usize,
 }
 
-/// Codes that are prefetched, a little for each row of entries that a tile reads.
+/// Codes that are prefetched, a little for each two words of K that a tile reads.
 #[derive(Clone, Copy)]
 struct Prefetch {
     next: *const u8,
@@ -73,27 +72,34 @@ impl BlockPanels {
             assert!(operand.size_from_end(1) == nr && operand.size_from_end(2) >= blocks);
             assert!(blocks <= 1 || operand.stride_from_end(2) == 2 * nr as isize);
         }
-        let tile_rows = if format.bits == 4 { NIBBLE_MR } else { MR };
         Self {
             format,
             has_offsets,
             nr,
+            m,
             blocks,
-            expands: format.bits == 4 && m > 2 * NIBBLE_MR,
-            is_gemv: m <= tile_rows,
-            has_few_rows: m <= 8 * MR,
         }
+    }
+
+    /// Whether one tile has all rows and columns, so that each code is read once.
+    fn is_gemv(&self) -> bool {
+        self.m <= WIDE_ROWS
+    }
+
+    /// Whether 4-bit codes are first expanded to bytes, for many rows to share.
+    fn expands(&self) -> bool {
+        self.format.bits == 4 && self.m > 3 * MR
     }
 
     /// The most blocks in a K-block.
     pub fn kc(&self) -> usize {
-        /// The words of the widest panel that stay in L1.
-        const L1_KC: usize = 96;
-        let words = match self {
-            Self { is_gemv: true, .. } => usize::MAX,
-            Self {
-                has_few_rows: true, ..
-            } => L1_KC,
+        /// Up to this many rows, a K-block is reused too little to be worth a trip through L2.
+        const FEW_ROWS: usize = 8 * MR;
+        /// The words of the widest panel that stay in L1, beside those that are prefetched.
+        const L1_KC: usize = 64;
+        let words = match self.m {
+            _ if self.is_gemv() => usize::MAX,
+            ..=FEW_ROWS => L1_KC,
             _ => KC,
         };
         words / (self.format.len / 4)
@@ -101,7 +107,7 @@ impl BlockPanels {
 
     /// The bytes of the buffer for expanded codes.
     pub fn buffer_bytes(&self) -> usize {
-        if self.expands {
+        if self.expands() {
             self.kc() * self.format.len * self.nr
         } else {
             0
@@ -135,49 +141,54 @@ impl BlockPanels {
         next: *const u8,
     ) {
         let per_block = |operand: usize| at.0[operand].wrapping_add(span.start * self.nr * 2);
-        let mut strip = Strip {
+        let mut whole = Strip {
             codes: self.codes(at, span.start),
             scales: per_block(SCALES),
             offsets: self.has_offsets.then(|| per_block(SCALES + 1).cast_const()),
-            first: span.start,
+            first_block: span.start,
             blocks: span.len(),
+            first_column: 0,
             columns,
         };
-        let reads_nibbles = self.format.bits == 4 && !self.expands;
-        let tiles = Split::at_most(rows.count, if reads_nibbles { NIBBLE_MR } else { MR });
-        let stored_bytes = self.nr * F32 as usize / if self.expands { 2 } else { 1 };
+        let tiles = Split::at_most(rows.count, MR);
+        let strips = |height: usize| (0..columns).step_by(vectors::<S>(height) * S::LANES);
+        let passes = tiles.parts * strips(tiles.short).len();
         let mut prefetch = Prefetch {
             next,
-            step: stored_bytes.div_ceil(tiles.parts),
+            step: (self.nr * self.format.bits).div_ceil(passes),
         };
-        if self.is_gemv {
-            prefetch.next = strip.codes.wrapping_add(GEMV_LOOKAHEAD);
+        if self.is_gemv() {
+            prefetch.next = whole.codes.wrapping_add(GEMV_LOOKAHEAD);
         }
-        if self.expands {
-            let vectors = span.len() * self.format.len / 8;
+        let mut bits = self.format.bits;
+        if self.expands() {
+            let entries = span.len() * self.format.len / 8;
             // SAFETY: the panel has these blocks, and the buffer room for them.
-            unsafe { expand(simd, buffer.cast(), strip.codes.cast(), vectors) };
-            strip.codes = buffer;
+            unsafe { expand(simd, buffer.cast(), whole.codes.cast(), entries) };
+            (whole.codes, bits) = (buffer, 8);
         }
 
         for tile in tiles.ranges() {
-            macro_rules! choose {
-                ($($bits:literal $rows:literal),*) => {
-                    match (if reads_nibbles { 4 } else { 8 }, tile.len()) {
-                        $(($bits, $rows) if const { has_byte_dots::<S>() } => simd.vectorize(
-                            // SAFETY: the caller vouches for the rows and the panel.
-                            #[inline(always)]
-                            || unsafe {
-                                self.tile::<S, $bits, $rows>(
-                                    simd, rows, tile.start, &strip, &mut prefetch,
-                                )
-                            },
-                        ),)*
-                        _ => unreachable!("there is no such tile"),
-                    }
-                };
+            for first_column in strips(tile.len()) {
+                let strip = whole.skip_columns(first_column);
+                macro_rules! choose {
+                    ($($bits:literal $rows:literal),*) => {
+                        match (bits, tile.len()) {
+                            $(($bits, $rows) if const { has_byte_dots::<S>() } => simd.vectorize(
+                                // SAFETY: the caller vouches for the rows and the panel.
+                                #[inline(always)]
+                                || unsafe {
+                                    self.tile::<S, $bits, $rows>(
+                                        simd, rows, tile.start, &strip, &mut prefetch,
+                                    )
+                                },
+                            ),)*
+                            _ => unreachable!("there is no such tile"),
+                        }
+                    };
+                }
+                choose!(4 1, 4 2, 4 3, 4 4, 4 5, 4 6, 8 1, 8 2, 8 3, 8 4, 8 5, 8 6);
             }
-            choose!(4 1, 4 2, 4 3, 4 4, 8 1, 8 2, 8 3, 8 4, 8 5, 8 6);
         }
     }
 
@@ -191,76 +202,72 @@ impl BlockPanels {
         strip: &Strip,
         stream: &mut Prefetch,
     ) {
-        let nr = S::TILE_VECTORS * S::LANES;
+        let width = const { vectors::<S>(ROWS) };
         let block_words = self.format.len / 4;
-        let left_words = self.format.left_words();
         let mut totals: Tile<S, ROWS> = [[simd.splat(0.0); MAX_TILE_VECTORS]; ROWS];
-        let outputs = || (0..strip.columns).step_by(S::LANES);
         let mut prefetch = *stream;
         let mut codes = strip.codes.cast::<f32>();
+        let mut k = strip.first_block * self.format.left_words();
 
         // SAFETY: all accesses are to the rows and the blocks that the caller vouches for.
         unsafe {
             let mut left = [std::ptr::null::<f32>(); ROWS];
             for (row, left) in left.iter_mut().enumerate() {
                 *left = rows.start(LEFT, first_row + row);
-                if strip.first > 0 {
+                if strip.first_block > 0 {
                     let output = rows.start(OUTPUT, first_row + row);
-                    for (total, column) in totals[row].iter_mut().zip(outputs()) {
-                        *total = simd.load_upto(output.add(column), strip.columns - column);
+                    for (vector, total) in totals[row][..width].iter_mut().enumerate() {
+                        let (at, lanes) = strip.part_of::<S>(output, vector);
+                        *total = simd.load_upto(at, lanes);
                     }
                 }
             }
 
             for block in 0..strip.blocks {
-                let start = (strip.first + block) * left_words;
-                let trailer = start + block_words;
+                let trailer = k + block_words;
                 let mut sums: Tile<S, ROWS> = [[simd.splat(0.0); MAX_TILE_VECTORS]; ROWS];
                 if byte_dot::<S>() == Dot::U8I8 {
                     for (sums, left) in sums.iter_mut().zip(left) {
                         sums.fill(simd.splat(*left.add(trailer + 1)));
                     }
                 }
-
-                let mut k = start;
                 loop {
-                    prefetch.advance::<S>(BITS / 4);
-                    let words = two_words::<S, BITS>(simd, codes);
-                    add_word(simd, &mut sums, &left, k, &words[0]);
-                    add_word(simd, &mut sums, &left, k + 1, &words[1]);
-                    codes = codes.add(BITS / 4 * nr);
+                    prefetch.advance::<S, BITS>(width);
+                    let words = two_words::<S, BITS>(simd, codes, width);
+                    add_word(simd, &mut sums, &left, k, &words[0][..width]);
+                    add_word(simd, &mut sums, &left, k + 1, &words[1][..width]);
+                    codes = codes.add(BITS / 4 * S::TILE_VECTORS * S::LANES);
                     k += 2;
                     if k == trailer {
                         break;
                     }
                 }
+                k += ByteBlocks::TRAILER_WORDS;
 
-                let scales = load_per_block(simd, strip.scales, block);
-                let scaled = |row: usize, vector: usize, total: S::F32| {
+                let scales = load_per_block(simd, strip.scales, block, width);
+                for row in 0..ROWS {
                     let own_scale = simd.splat(*left[row].add(trailer));
-                    let sum = sums[row][vector].integers_as_floats() * own_scale;
-                    sum.mul_add(scales[vector], total)
-                };
-                match strip.offsets {
-                    None => update::<S, ROWS>(&mut totals, scaled),
-                    Some(offsets) => {
-                        let offsets = load_per_block(simd, offsets, block);
-                        update::<S, ROWS>(
-                            &mut totals,
-                            #[inline(always)]
-                            |row, vector, total| {
-                                let sum = simd.splat(*left[row].add(trailer + 2));
-                                sum.mul_add(offsets[vector], scaled(row, vector, total))
-                            },
-                        );
+                    for vector in 0..width {
+                        let sum = sums[row][vector].integers_as_floats() * own_scale;
+                        totals[row][vector] = sum.mul_add(scales[vector], totals[row][vector]);
+                    }
+                }
+                if let Some(offsets) = strip.offsets {
+                    let offsets = load_per_block(simd, offsets, block, width);
+                    for row in 0..ROWS {
+                        let sum = simd.splat(*left[row].add(trailer + 2));
+                        for vector in 0..width {
+                            totals[row][vector] = sum.mul_add(offsets[vector], totals[row][vector]);
+                        }
                     }
                 }
             }
 
             for (row, totals) in totals.iter().enumerate() {
                 let output = rows.start(OUTPUT, first_row + row);
-                for (&total, column) in totals.iter().zip(outputs()) {
-                    simd.store_upto(output.add(column), strip.columns - column, total);
+                for (vector, &total) in totals[..width].iter().enumerate() {
+                    let (at, lanes) = strip.part_of::<S>(output, vector);
+                    simd.store_upto(at, lanes, total);
                 }
             }
         }
@@ -268,36 +275,52 @@ impl BlockPanels {
     }
 }
 
-/// Replaces each total by `change(row, vector, total)`.
-#[inline(always)]
-fn update<S: Simd, const ROWS: usize>(
-    totals: &mut Tile<S, ROWS>,
-    change: impl Fn(usize, usize, S::F32) -> S::F32,
-) {
-    for (row, totals) in totals.iter_mut().enumerate() {
-        for (vector, total) in totals[..S::TILE_VECTORS].iter_mut().enumerate() {
-            let total = std::ptr::from_mut(total);
-            // SAFETY: the pointer comes from a reference. Being volatile keeps the totals in
-            // memory, since the integer sums need the registers.
-            unsafe { total.write_volatile(change(row, vector, total.read_volatile())) };
+impl Strip {
+    /// The strip without its first `count` columns.
+    #[inline(always)]
+    fn skip_columns(self, count: usize) -> Self {
+        Self {
+            codes: self.codes.wrapping_add(count * F32 as usize),
+            scales: self.scales.wrapping_add(count * 2),
+            offsets: self.offsets.map(|offsets| offsets.wrapping_add(count * 2)),
+            first_column: self.first_column + count,
+            columns: self.columns - count,
+            ..self
         }
+    }
+
+    /// Where a `vector` of the strip is in a row of the `output`, and how many lanes exist from
+    /// there on.
+    #[inline(always)]
+    fn part_of<S: Simd>(&self, output: *mut f32, vector: usize) -> (*mut f32, usize) {
+        let column = vector * S::LANES;
+        let at = output.wrapping_add(self.first_column + column);
+        (at, self.columns.saturating_sub(column))
     }
 }
 
 impl Prefetch {
-    /// Prefetches the share of so many rows of `entries`.
+    /// Prefetches the share of two words of K, in a tile of `width` vectors.
     #[inline(always)]
-    fn advance<S: Simd>(&mut self, entries: usize) {
-        let bytes = entries * self.step;
-        let most_lines = (entries * S::TILE_VECTORS * size_of::<S::F32>()).div_ceil(CACHE_LINE);
-        if bytes <= CACHE_LINE {
+    fn advance<S: Simd, const BITS: usize>(&mut self, width: usize) {
+        if self.step <= CACHE_LINE {
             prefetch_l2(self.next);
         } else {
-            for line in 0..most_lines {
-                prefetch_l1(self.next.wrapping_add(line * bytes / most_lines));
+            let lines = (width * S::LANES * BITS).div_ceil(CACHE_LINE);
+            for line in 0..lines {
+                prefetch_l1(self.next.wrapping_add(line * self.step / lines));
             }
         }
-        self.next = self.next.wrapping_add(bytes);
+        self.next = self.next.wrapping_add(self.step);
+    }
+}
+
+/// The vectors across a tile of so many `rows`.
+const fn vectors<S: Simd>(rows: usize) -> usize {
+    if rows <= WIDE_ROWS {
+        S::TILE_VECTORS
+    } else {
+        NARROW
     }
 }
 
@@ -322,7 +345,7 @@ unsafe fn expand<S: Simd>(simd: S, to: *mut f32, from: *const f32, entries: usiz
     for entry in 0..entries {
         // SAFETY: the caller vouches for the rows on both sides.
         unsafe {
-            let words = two_words::<S, 4>(simd, from.add(entry * nr));
+            let words = two_words::<S, 4>(simd, from.add(entry * nr), S::TILE_VECTORS);
             for (word, vectors) in words.iter().enumerate() {
                 for (vector, &bytes) in vectors[..S::TILE_VECTORS].iter().enumerate() {
                     simd.store(to.add((2 * entry + word) * nr + vector * S::LANES), bytes);
@@ -332,11 +355,15 @@ unsafe fn expand<S: Simd>(simd: S, to: *mut f32, from: *const f32, entries: usiz
     }
 }
 
-/// The bytes of all columns for the two words of K whose codes are at `codes`.
+/// The bytes of `width` vectors of columns, for the two words of K whose codes are at `codes`.
 #[inline(always)]
-unsafe fn two_words<S: Simd, const BITS: usize>(simd: S, codes: *const f32) -> Tile<S, 2> {
+unsafe fn two_words<S: Simd, const BITS: usize>(
+    simd: S,
+    codes: *const f32,
+    width: usize,
+) -> Tile<S, 2> {
     let mut words = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
-    for vector in 0..S::TILE_VECTORS {
+    for vector in 0..width {
         // SAFETY: the caller vouches for the entries.
         unsafe {
             let from = codes.add(vector * S::LANES);
@@ -358,30 +385,31 @@ unsafe fn add_word<S: Simd, const ROWS: usize>(
     sums: &mut Tile<S, ROWS>,
     left: &[*const f32; ROWS],
     k: usize,
-    codes: &[S::F32; MAX_TILE_VECTORS],
+    codes: &[S::F32],
 ) {
     for (sums, left) in sums.iter_mut().zip(left) {
         // SAFETY: the row has this word, and the CPU the dot product.
         unsafe {
             let word = simd.splat(*left.add(k));
-            for vector in 0..S::TILE_VECTORS {
-                sums[vector] = simd.dot(byte_dot::<S>(), sums[vector], codes[vector], word);
+            for (sum, &codes) in sums.iter_mut().zip(codes) {
+                *sum = simd.dot(byte_dot::<S>(), *sum, codes, word);
             }
         }
     }
 }
 
-/// The scales or the offsets of `block`, of those that start at `first`.
+/// `width` vectors of the scales or the offsets of `block`, of those that start at `first`.
 #[inline(always)]
 unsafe fn load_per_block<S: Simd>(
     simd: S,
     first: *const u8,
     block: usize,
+    width: usize,
 ) -> [S::F32; MAX_TILE_VECTORS] {
     const BLOCKS_AHEAD: usize = 16;
     let row_bytes = S::TILE_VECTORS * S::LANES * 2;
     let mut values = [simd.splat(0.0); MAX_TILE_VECTORS];
-    for (vector, values) in values[..S::TILE_VECTORS].iter_mut().enumerate() {
+    for (vector, values) in values[..width].iter_mut().enumerate() {
         let offset = vector * S::LANES * 2;
         let from = first.wrapping_add(block * row_bytes + offset);
         if offset.is_multiple_of(CACHE_LINE) {
