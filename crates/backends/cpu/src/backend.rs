@@ -6,6 +6,7 @@ use schwann_ir::ops::{self, Kind, ScanReduction, Update};
 use schwann_ir::{DType, Graph, Node, Op};
 use schwann_plan::{Format, MAX_OPERANDS, View};
 
+use crate::attention::PagedAttention;
 use crate::lower::{Lowering, extra_operands};
 use crate::{Sequential, Target, fused};
 
@@ -44,8 +45,13 @@ impl Backend for Target {
             Op::MatMul(_) | Op::Conv(_) => operands
                 .iter()
                 .all(|dtype| matches!(dtype, DType::F32 | DType::U8 | DType::I8 | DType::I16)),
-            Op::Attention(_)
-            | Op::AttentionBackward(_)
+            Op::Attention(_) => {
+                let head_dim = graph.ty(node.operands[0]).shape.last();
+                result == DType::F32
+                    && head_dim.is_some_and(|dim| PagedAttention::supports(operands[1], dim))
+            }
+            Op::Hadamard(_) | Op::QuantizeRows(_) => true,
+            Op::AttentionBackward(_)
             | Op::Softmax(_)
             | Op::Norm(_)
             | Op::NormBackward(_)

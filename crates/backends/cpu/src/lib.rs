@@ -18,6 +18,7 @@ mod fused;
 mod gather;
 mod gemm;
 mod integers;
+mod kv_cache;
 mod library;
 mod loop_nest;
 mod lower;

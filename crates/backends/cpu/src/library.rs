@@ -8,6 +8,8 @@ use schwann_plan::{Compute, Expression, QuantizeMode};
 use schwann_runtime::Machine;
 use schwann_runtime::kernel::{BindContext, HostKernel, Job, KernelLibrary, Layout};
 
+use crate::attention::{AttentionCombine, PagedAttention};
+use crate::kv_cache::{Hadamard, QuantizeRows};
 use crate::{
     Attention, AttentionBackward, Context, CrossEntropy, Dequantize, FusedExpression, Gather, Gemm,
     Integers, Isa, Kernel, Map, NonMaxSuppression, Norm, NormBackward, Quantize, QuantizeBlocks,
@@ -94,6 +96,13 @@ fn select(compute: &Compute) -> Box<dyn Kernel> {
         Compute::Reduce(reduce) if reduce.dtype == DType::F32 => Box::new(Reduce(reduce.reduction)),
         Compute::Reduce(reduce) => Box::new(Sequential::Reduce(reduce.reduction)),
         Compute::Attention(op) => Box::new(Attention(op.clone())),
+        &Compute::PagedAttention { ref op, may_round } => Box::new(PagedAttention {
+            op: op.clone(),
+            may_round,
+        }),
+        &Compute::AttentionCombine(empty_rows) => Box::new(AttentionCombine(empty_rows)),
+        Compute::Hadamard => Box::new(Hadamard),
+        Compute::QuantizeRows => Box::new(QuantizeRows),
         Compute::AttentionBackward(op) => Box::new(AttentionBackward(op.clone())),
         Compute::Softmax => Box::new(Softmax),
         Compute::Norm(op) => Box::new(norm(op)),

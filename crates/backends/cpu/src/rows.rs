@@ -16,7 +16,7 @@ pub(crate) trait RowFunction: Copy + Send + Sync + 'static {
     const CYCLES: f32;
 
     /// # Safety
-    /// Each operand must point at a row of `len` floats.
+    /// Each operand must point at a row of `len` floats, or of what the function says.
     unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize);
 
     fn bind_rows(self, operands: &[Layout], context: Context) -> Box<dyn Job> {
@@ -26,7 +26,12 @@ pub(crate) trait RowFunction: Copy + Send + Sync + 'static {
             operand.assert_f32_rows();
             assert_eq!(operand.shape[axis], len);
         }
-        let rows = Space::of(operands, 0..axis);
+        self.bind_checked_rows(operands, len, context)
+    }
+
+    /// Binds to operands whose rows the caller has found to suit [`Self::apply`] for `len`.
+    fn bind_checked_rows(self, operands: &[Layout], len: usize, context: Context) -> Box<dyn Job> {
+        let rows = Space::of(operands, 0..operands[0].rank() - 1);
         let chunks = Split::for_threads(
             rows.len(),
             60 + (len as f32 * Self::CYCLES) as usize,

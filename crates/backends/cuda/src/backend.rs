@@ -53,8 +53,13 @@ impl Backend for Cuda {
     }
 
     fn expands(&self, op: &Op, operands: &[Type], precision: &Precision) -> bool {
-        matches!(op, Op::AttentionBackward(_))
-            && !(half_dtype(precision).is_some() && gradient_suits_tensor_cores(operands))
+        match op {
+            Op::AttentionBackward(_) => {
+                !(half_dtype(precision).is_some() && gradient_suits_tensor_cores(operands))
+            }
+            Op::Hadamard(_) | Op::QuantizeRows(_) => true,
+            _ => false,
+        }
     }
 
     fn supports(&self, graph: &Graph, node: &Node) -> bool {

@@ -36,7 +36,10 @@ impl Backend for Capabilities {
     }
 
     fn expands(&self, op: &Op, _operands: &[Type], _precision: &Precision) -> bool {
-        matches!(op, Op::AttentionBackward(_))
+        matches!(
+            op,
+            Op::AttentionBackward(_) | Op::Hadamard(_) | Op::QuantizeRows(_)
+        )
     }
 
     fn supports(&self, graph: &Graph, node: &Node) -> bool {

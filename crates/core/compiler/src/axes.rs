@@ -15,7 +15,7 @@ pub(crate) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Opt
     let in_all = || vec![Some(axis); node.operands.len()];
     let sources = match &node.op {
         op if op.is_elementwise() => in_all(),
-        Op::Softmax(_) if !is_last => in_all(),
+        Op::Softmax(_) | Op::Hadamard(_) | Op::QuantizeRows(_) if !is_last => in_all(),
         Op::Norm(_) if !is_last => vec![Some(axis), None, None],
         Op::Reduce(reduce) if !reduce.axes.contains(&axis) => in_all(),
         Op::Slice(slice) if slice.axis != axis => in_all(),

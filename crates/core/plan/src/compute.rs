@@ -75,6 +75,20 @@ pub enum Compute {
     Quantize(QuantizeMode, Grid),
     /// Rounds the rows of a packed matmul's left operand to blocks of bytes.
     QuantizeBlocks(ByteBlocks),
+    /// Attention over a paged KV cache, up to its last division. The inputs are those of the
+    /// operator, and the output holds partial results for [`Compute::AttentionCombine`].
+    PagedAttention {
+        /// The operator.
+        op: ops::Attention,
+        /// Whether queries and probabilities may be rounded to the type of a `bfloat16` cache.
+        may_round: bool,
+    },
+    /// Merges the partial results of [`Compute::PagedAttention`], and normalizes them.
+    AttentionCombine(ops::EmptyRows),
+    /// Applies [`ops::Hadamard`] to the one input.
+    Hadamard,
+    /// Applies [`ops::QuantizeRows`] to the one input.
+    QuantizeRows,
     /// Reduces `[points.., taps.., channels]` to `[points.., channels]`.
     Pool(Reduction),
     /// Sums the products of two inputs `[points.., taps.., channels]` over the taps, and applies
@@ -153,7 +167,10 @@ impl Compute {
                 conv.contraction.name_as(conv.label(), arithmetic)
             }
             Self::Reduce(reduce) => reduce.name(),
-            Self::Attention(_) => "attention".into(),
+            Self::Attention(_) | Self::PagedAttention { .. } => "attention".into(),
+            Self::AttentionCombine(_) => "attention_combine".into(),
+            Self::Hadamard => "hadamard".into(),
+            Self::QuantizeRows => "quantize_rows".into(),
             Self::AttentionBackward(_) => "attention_backward".into(),
             Self::Softmax => "softmax".into(),
             Self::Norm(norm) => norm_name(norm).into(),
@@ -211,6 +228,7 @@ impl Compute {
             | Self::Scatter(_)
             | Self::CrossEntropy
             | Self::Attention(_)
+            | Self::PagedAttention { .. }
             | Self::Communication(_)
             | Self::Reference { .. } => true,
             Self::Copy
@@ -218,6 +236,9 @@ impl Compute {
             | Self::Conv(_)
             | Self::Reduce(_)
             | Self::AttentionBackward(_)
+            | Self::AttentionCombine(_)
+            | Self::Hadamard
+            | Self::QuantizeRows
             | Self::Softmax
             | Self::Norm(_)
             | Self::NormBackward(_)

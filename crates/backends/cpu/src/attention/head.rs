@@ -79,50 +79,6 @@ struct Scratch {
     row_sums: *mut f32,
 }
 
-/// One `T` for the keys and one for the values.
-#[derive(Clone, Copy)]
-pub(super) struct Kv<T> {
-    pub keys: T,
-    pub values: T,
-}
-
-/// The keys and values of one sequence, for one head.
-pub(super) struct KvSequence {
-    pub start: Kv<Matrix>,
-    /// The number of tokens.
-    pub len: usize,
-    pub pages: Option<Pages>,
-}
-
-/// Where the pages of a sequence lie in the KV cache.
-pub(super) struct Pages {
-    /// The tokens in a page.
-    pub size: usize,
-    /// For each page, its distance in bytes from [`KvSequence::start`].
-    pub offsets: Vec<Kv<isize>>,
-}
-
-impl KvSequence {
-    /// The keys and values from token `first` on, and how many of them are evenly spaced.
-    fn span_from(&self, first: usize) -> (Kv<Matrix>, usize) {
-        let (row, len, offsets) = match &self.pages {
-            None => (first, self.len - first, Kv { keys: 0, values: 0 }),
-            Some(Pages { size, offsets }) => {
-                (first % size, size - first % size, offsets[first / size])
-            }
-        };
-        let moved = |block: Matrix, offset| Matrix {
-            start: block.at::<u8>(row, 0).wrapping_offset(offset),
-            ..block
-        };
-        let span = Kv {
-            keys: moved(self.start.keys, offsets.keys),
-            values: moved(self.start.values, offsets.values),
-        };
-        (span, len)
-    }
-}
-
 /// A range of the queries of one head, with what they attend to.
 pub(super) struct Head<'a> {
     pub op: &'a ops::Attention,
@@ -135,20 +91,21 @@ pub(super) struct Head<'a> {
     pub count: usize,
     /// How many keys the first query sees, if the attention is causal.
     pub first_visible: isize,
-    pub kv: &'a KvSequence,
-    pub next: NextHead<'a>,
+    pub keys: Matrix,
+    pub values: Matrix,
+    /// The number of keys.
+    pub key_count: usize,
+    pub next: NextHead,
 }
 
 /// The operands of the head that comes next. Their rows are short pieces that lie far apart, which
 /// no hardware prefetcher foresees, so each phase of this head prefetches one of them.
 #[derive(Clone, Copy)]
-pub(super) struct NextHead<'a> {
+pub(super) struct NextHead {
     pub output: Matrix,
     pub queries: Matrix,
     pub keys: Matrix,
     pub values: Matrix,
-    /// The next head's keys and values, if they are paged.
-    pub paged: Option<&'a KvSequence>,
 }
 
 #[inline(always)]
@@ -159,19 +116,11 @@ fn prefetch_row(block: Matrix, row: usize, len: usize) {
     }
 }
 
-/// Copies contiguous rows of `bfloat16` as `f32`, and prefetches as many rows of `ahead`.
+/// Copies contiguous rows of `bfloat16` as `f32`.
 #[inline(always)]
-unsafe fn widen<S: Simd>(
-    simd: S,
-    to: Matrix,
-    from: Matrix,
-    ahead: Matrix,
-    rows: usize,
-    columns: usize,
-) {
+unsafe fn widen<S: Simd>(simd: S, to: Matrix, from: Matrix, rows: usize, columns: usize) {
     let whole = columns - columns % S::LANES;
     for row in 0..rows {
-        prefetch_row(ahead, row, columns.div_ceil(2));
         let to = to.at::<f32>(row, 0);
         let from = from.at::<u16>(row, 0);
         // SAFETY: both rows have `columns` elements.
@@ -239,23 +188,9 @@ impl Head<'_> {
         if self.op.causal {
             query
                 .saturating_add_signed(self.first_visible)
-                .min(self.kv.len)
+                .min(self.key_count)
         } else {
-            self.kv.len
-        }
-    }
-
-    /// The keys and values to prefetch while those from `token` on are packed, since pages lie
-    /// anywhere. Past the end of this head, they are the first ones of the next head.
-    #[inline(always)]
-    fn ahead_of(&self, token: usize) -> Kv<Matrix> {
-        const LOOKAHEAD: usize = 48;
-        let page_size = self.kv.pages.as_ref().map_or(1, |pages| pages.size);
-        let end = self.kv.len.next_multiple_of(page_size);
-        let ahead = token + LOOKAHEAD.min(end);
-        match self.next.paged {
-            Some(next) if (end..end + next.len).contains(&ahead) => next.span_from(ahead - end).0,
-            _ => self.kv.span_from(ahead.min(self.kv.len - 1)).0,
+            self.key_count
         }
     }
 
@@ -270,39 +205,29 @@ impl Head<'_> {
         } = self.shape;
         let value_stride = self.shape.value_stride();
         let nr = S::LANES * S::TILE_VECTORS;
-        let mut done = 0;
-        while done < keys.len() {
-            let (mut span, spaced) = self.kv.span_from(keys.start + done);
-            let panel = done / nr;
-            let column = done % nr;
-            let len = spaced.min(nr - column).min(keys.len() - done);
-            let ahead = self.ahead_of(keys.start + done);
-            if self.kv.pages.is_some() && !is_bf16 {
-                for row in 0..len {
-                    prefetch_row(ahead.keys, row, head_dim);
-                    prefetch_row(ahead.values, row, value_dim);
-                }
-            }
+        for done in (0..keys.len()).step_by(nr) {
+            let len = nr.min(keys.len() - done);
+            let mut key_rows = self.keys.starting_at(keys.start + done, 0);
+            let value_rows = self.values.starting_at(keys.start + done, 0);
             let dense = |start: *mut f32, row: usize| Matrix {
                 start: start.cast(),
                 row_stride: row as isize * F32,
                 column_stride: F32,
             };
-            // SAFETY: the span holds `len` tokens, and the scratch a whole block of them.
+            // SAFETY: the rows hold `len` tokens, and the scratch a whole block of them.
             unsafe {
                 let values = dense(scratch.values.add(done * value_stride), value_stride);
                 if is_bf16 {
                     let widened = dense(scratch.widened, head_dim);
-                    widen(simd, values, span.values, ahead.values, len, value_dim);
-                    widen(simd, widened, span.keys, ahead.keys, len, head_dim);
-                    span.keys = widened;
+                    widen(simd, values, value_rows, len, value_dim);
+                    widen(simd, widened, key_rows, len, head_dim);
+                    key_rows = widened;
                 } else {
-                    copy(self.isa, values, span.values, [len, value_dim], 4);
+                    copy(self.isa, values, value_rows, [len, value_dim], 4);
                 }
-                let packed = dense(scratch.keys.add(panel * nr * head_dim + column), nr);
-                copy(self.isa, packed, span.keys.transposed(), [head_dim, len], 4);
+                let packed = dense(scratch.keys.add(done * head_dim), nr);
+                copy(self.isa, packed, key_rows.transposed(), [head_dim, len], 4);
             }
-            done += len;
         }
     }
 

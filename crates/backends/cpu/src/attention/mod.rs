@@ -1,4 +1,4 @@
-//! Flash attention in `f32`, over dense, packed or paged keys and values.
+//! Flash attention in `f32`, over dense or packed keys and values. `paged` reads a KV cache.
 //!
 //! Keys are taken a block at a time with an online softmax, so the scores never leave the core's
 //! caches and memory does not grow with the square of the length. Both matmuls use the GEMM
@@ -7,16 +7,19 @@
 mod backward;
 mod gemm;
 mod head;
+mod offsets;
+mod paged;
 
 use std::ops::Range;
 
 pub use backward::AttentionBackward;
-use head::{Head, HeadShape, Kv, KvSequence, NextHead, Pages};
+use head::{Head, HeadShape, NextHead};
+use offsets::read_offsets;
+pub use paged::{AttentionCombine, PagedAttention};
 use schwann_ir::ops::{self, Sequences};
 use schwann_ir::{DType, EvalError};
 
 use crate::copy::Matrix;
-use crate::gather::resolve_index;
 use crate::loop_nest::{Axis, Pointers, Space};
 use crate::simd::{Isa, dispatch, with_subnormals_flushed};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
@@ -27,9 +30,8 @@ const KEYS: usize = 2;
 const VALUES: usize = 3;
 const QUERY_OFFSETS: usize = 4;
 const KEY_OFFSETS: usize = 5;
-const PAGE_TABLE: usize = 6;
 
-/// The operands are the output and those of [`ops::Attention`]. The output, the queries and the
+/// The operands are the output and those of [`ops::Attention`], without pages. The output, the queries and the
 /// bias must have contiguous rows.
 #[derive(Debug)]
 pub struct Attention(pub ops::Attention);
@@ -47,19 +49,10 @@ impl Kernel for Attention {
         let head_dim = q.size_from_end(1);
         let value_dim = output.size_from_end(1);
         let (tables, bias) = rest.split_at(self.0.sequences.tables());
-        let key_shape = &k.shape[axis..k.rank() - 1];
+        assert_ne!(self.0.sequences, Sequences::Paged);
         let sequences = tables.first().map_or(1, |offsets| offsets.shape[0] - 1);
-        // The most keys that one sequence can have, and about how many it has.
-        let keys = if let [_, _, table] = tables {
-            table.shape[1] * key_shape[1]
-        } else {
-            key_shape[0]
-        };
-        let typical_keys = if self.0.sequences == Sequences::Packed {
-            keys / sequences
-        } else {
-            keys
-        };
+        let keys = k.shape[axis];
+        let typical_keys = keys / sequences;
         for operand in [output, q].into_iter().chain(bias) {
             operand.assert_f32_rows();
         }
@@ -70,7 +63,7 @@ impl Kernel for Attention {
         assert!([k.dtype, v.dtype] == [DType::F32; 2] || has_bf16_rows(k) && has_bf16_rows(v));
         assert_eq!(q.shape[axis], queries);
         assert_eq!(k.size_from_end(1), head_dim);
-        assert_eq!(v.shape[axis..], [key_shape, &[value_dim]].concat());
+        assert_eq!(v.shape[axis..], [keys, value_dim]);
         assert!(
             bias.iter()
                 .all(|bias| bias.shape[axis..] == [queries, keys])
@@ -119,7 +112,6 @@ impl Kernel for Attention {
             heads,
             group,
             bias,
-            sequences,
             query_parts,
             flops,
         })
@@ -137,7 +129,6 @@ struct AttentionJob {
     group: Axis,
     /// The index of the bias among the operands.
     bias: Option<usize>,
-    sequences: usize,
     query_parts: usize,
     /// Over sequences, then heads, then parts of the queries.
     chunks: Split,
@@ -164,14 +155,6 @@ impl Job for AttentionJob {
     }
 }
 
-/// The tokens of one sequence.
-struct Sequence {
-    queries: Range<usize>,
-    /// The column of the bias that belongs to the first key.
-    first_key: usize,
-    kv: KvSequence,
-}
-
 impl AttentionJob {
     /// # Safety
     /// As for [`Job::run`].
@@ -181,46 +164,35 @@ impl AttentionJob {
         operands: &Pointers,
         scratch: *mut u8,
     ) -> Result<(), EvalError> {
-        // SAFETY: the operands are those of this job.
-        unsafe { self.check_offsets(operands)? };
-        let sequence_of = |item: usize| {
-            let head = item / self.query_parts;
-            // SAFETY: that is the start of a head, and the sequence is one of those that the
-            // checked tables list.
-            unsafe { self.sequence(&self.head_at(operands, head), head / self.heads.len()) }
-        };
-        let items = self.heads.len() * self.sequences * self.query_parts;
-        // With pages, the next item is looked up early, so that its keys can be prefetched.
-        let mut next: Option<Sequence> = None;
-        for item in self.chunks.range(chunk) {
-            let sequence = match next.take() {
-                Some(sequence) => sequence,
-                None => sequence_of(item)?,
-            };
-            if sequence.kv.pages.is_some() && item + 1 < items {
-                next = Some(sequence_of(item + 1)?);
+        let offsets = |table: usize, tokens: usize| {
+            let total = self.operands[tokens].size_from_end(2);
+            if self.op.sequences == Sequences::Dense {
+                return Ok(vec![0, total]);
             }
-            let next_kv = next.as_ref().map(|next| &next.kv);
-            // SAFETY: the item is this chunk's, and the sequence is the item's.
-            unsafe { self.attend_item(item, operands, &sequence, next_kv, scratch) };
+            // SAFETY: the operand is a table of offsets.
+            unsafe { read_offsets(operands.0[table], &self.operands[table], Some(total)) }
+        };
+        let query_offsets = offsets(QUERY_OFFSETS, QUERIES)?;
+        let key_offsets = offsets(KEY_OFFSETS, KEYS)?;
+        for item in self.chunks.range(chunk) {
+            let sequence = item / self.query_parts / self.heads.len();
+            let queries = query_offsets[sequence]..query_offsets[sequence + 1];
+            let keys = key_offsets[sequence]..key_offsets[sequence + 1];
+            // SAFETY: the item is this chunk's, and the tokens are those of its sequence.
+            unsafe { self.attend_item(item, operands, queries, keys, scratch) };
         }
         Ok(())
     }
 
-    /// Computes one item: a share of the queries of `sequence`, for one head or one GQA group.
+    /// Computes one item: a share of the `queries` of a sequence, for one head or one GQA group.
     unsafe fn attend_item(
         &self,
         item: usize,
         operands: &Pointers,
-        sequence: &Sequence,
-        next_kv: Option<&KvSequence>,
+        queries: Range<usize>,
+        keys: Range<usize>,
         scratch: *mut u8,
     ) {
-        let Sequence {
-            queries,
-            first_key,
-            kv,
-        } = sequence;
         let head = item / self.query_parts;
         let share = item % self.query_parts;
         let this_head = self.head_at(operands, head);
@@ -248,16 +220,17 @@ impl AttentionJob {
                     queries: rows(&this_head, QUERIES),
                     bias: self
                         .bias
-                        .map(|bias| rows(&this_head, bias).starting_at(0, *first_key)),
+                        .map(|bias| rows(&this_head, bias).starting_at(0, keys.start)),
                     count: part.len() * if stacks_group { self.group.len } else { 1 },
-                    first_visible: (kv.len + part.start + 1) as isize - queries.len() as isize,
-                    kv,
+                    first_visible: (keys.len() + part.start + 1) as isize - queries.len() as isize,
+                    keys: self.matrix(&this_head, KEYS, keys.start),
+                    values: self.matrix(&this_head, VALUES, keys.start),
+                    key_count: keys.len(),
                     next: NextHead {
                         output: rows(&next_head, OUTPUT),
                         queries: rows(&next_head, QUERIES),
                         keys: rows(&next_head, KEYS),
                         values: rows(&next_head, VALUES),
-                        paged: next_kv,
                     },
                 };
                 // SAFETY: the blocks lie within the operands, and no other item has these queries.
@@ -282,90 +255,5 @@ impl AttentionJob {
             row_stride,
             column_stride,
         }
-    }
-
-    /// Entry `index`, at most the number of sequences, of a table of offsets.
-    unsafe fn offset(&self, at: &Pointers, table: usize, index: usize) -> i64 {
-        let offsets = Matrix {
-            start: at.0[table],
-            row_stride: 0,
-            column_stride: self.operands[table].strides[0],
-        };
-        // SAFETY: there is one more offset than there are sequences.
-        unsafe { offsets.at::<i64>(0, index).read_unaligned() }
-    }
-
-    /// Checks the tables of offsets, which are inputs and could point anywhere.
-    unsafe fn check_offsets(&self, at: &Pointers) -> Result<(), EvalError> {
-        let tables = [(QUERY_OFFSETS, QUERIES), (KEY_OFFSETS, KEYS)];
-        for (table, tokens) in tables.into_iter().take(self.op.sequences.tables()) {
-            // SAFETY: no index is above the number of sequences.
-            let offset = |index: usize| unsafe { self.offset(at, table, index) };
-            let is_paged = tokens == KEYS && self.op.sequences == Sequences::Paged;
-            let ends_right =
-                is_paged || offset(self.sequences) == self.operands[tokens].size_from_end(2) as i64;
-            if offset(0) != 0 || !ends_right || !(0..=self.sequences).map(offset).is_sorted() {
-                return Err(EvalError::WrongValue(
-                    "sequence offsets must ascend from 0 to the number of tokens".into(),
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    /// Looks up sequence number `index` for the head at `at`. The offsets must have been checked.
-    unsafe fn sequence(&self, at: &Pointers, index: usize) -> Result<Sequence, EvalError> {
-        let tokens = |operand: usize| self.operands[operand].size_from_end(2);
-        // SAFETY: the sequence is one of those that the tables list.
-        let span = |table| unsafe {
-            self.offset(at, table, index) as usize..self.offset(at, table, index + 1) as usize
-        };
-        let (queries, keys) = match self.op.sequences {
-            Sequences::Dense => (0..tokens(QUERIES), 0..tokens(KEYS)),
-            Sequences::Packed => (span(QUERY_OFFSETS), span(KEY_OFFSETS)),
-            Sequences::Paged => (span(QUERY_OFFSETS), 0..span(KEY_OFFSETS).len()),
-        };
-        let pages = match self.op.sequences {
-            Sequences::Dense | Sequences::Packed => None,
-            // SAFETY: the page table has a row for each sequence.
-            Sequences::Paged => Some(unsafe { self.pages(at, index, keys.len())? }),
-        };
-        let start = Kv {
-            keys: self.matrix(at, KEYS, keys.start),
-            values: self.matrix(at, VALUES, keys.start),
-        };
-        Ok(Sequence {
-            queries,
-            first_key: keys.start,
-            kv: KvSequence {
-                start,
-                len: keys.len(),
-                pages,
-            },
-        })
-    }
-
-    /// Reads and checks the row of the page table for `sequence`, which has `len` keys.
-    unsafe fn pages(&self, at: &Pointers, sequence: usize, len: usize) -> Result<Pages, EvalError> {
-        let keys = &self.operands[KEYS];
-        let size = keys.size_from_end(2);
-        if len > size * self.operands[PAGE_TABLE].shape[1] {
-            return Err(EvalError::WrongValue(format!(
-                "the page table has no room for {len} keys"
-            )));
-        }
-        let table = self.matrix(at, PAGE_TABLE, sequence);
-        let count = len.div_ceil(size.max(1));
-        let mut offsets = Vec::with_capacity(count);
-        for slot in 0..count {
-            // SAFETY: the slot is within the table's row, as was just checked.
-            let index = unsafe { table.at::<i64>(0, slot).read_unaligned() };
-            let page = resolve_index(index, keys.size_from_end(3))? as isize;
-            offsets.push(Kv {
-                keys: page * keys.stride_from_end(3),
-                values: page * self.operands[VALUES].stride_from_end(3),
-            });
-        }
-        Ok(Pages { size, offsets })
     }
 }

@@ -43,6 +43,11 @@ impl<'b, 'a> Lowering<'b, 'a> {
             &Op::NormBackward(ops::NormBackward { centered, eps }) => {
                 self.rows(node, Compute::NormBackward(ops::Norm { centered, eps }))
             }
+            Op::Hadamard(_) => self.rows(node, Compute::Hadamard),
+            Op::QuantizeRows(_) => self.quantize_cache_rows(node),
+            Op::Attention(attention) if attention.sequences == ops::Sequences::Paged => {
+                self.paged_attention(node, attention)
+            }
             Op::Attention(attention) => self.attention(node, attention),
             Op::AttentionBackward(backward) => self.attention_backward(node, &backward.of),
             Op::CrossEntropy(_) => {

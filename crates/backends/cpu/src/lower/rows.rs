@@ -1,9 +1,10 @@
 //! Lowers reductions, norms and attention, whose kernels read contiguous rows.
 
-use schwann_ir::{DType, Dim, Node, Value, ops};
-use schwann_plan::{Compute, Reduce, View, row_major, with_innermost};
+use schwann_ir::{DType, Dim, Node, Type, Value, ops};
+use schwann_plan::{Compute, Format, Reduce, View, row_major, with_innermost};
 
 use super::Lowering;
+use crate::attention::PagedAttention;
 
 impl Lowering<'_, '_> {
     /// A step that works on the last axis of its first operand, and broadcasts the others.
@@ -41,6 +42,46 @@ impl Lowering<'_, '_> {
         }
         self.builder
             .emit(Compute::Attention(attention.clone()), operands)
+    }
+
+    /// Two steps, so that the keys of one query can be divided among threads.
+    pub(super) fn paged_attention(&mut self, node: &Node, attention: &ops::Attention) -> View {
+        const KEYS: usize = 1;
+        const PAGE_TABLE: usize = 5;
+        let tables = 3..=PAGE_TABLE;
+        let mut inputs = Vec::new();
+        for index in 0..node.operands.len() {
+            let mut view = self.builder.operand(node, index);
+            if !tables.contains(&index) {
+                view = self.builder.with_contiguous(&view, view.rank() - 1);
+            }
+            inputs.push(view);
+        }
+        let result = self.builder.result_type(node);
+        let table = &inputs[PAGE_TABLE].shape;
+        let capacity = &table[1] * &inputs[KEYS].shape[result.rank() - 1];
+        let shape = PagedAttention::partials_shape(&result.shape, &table[0], &capacity);
+        // As integers, since a search for NaN must not look at the rows that stay unused.
+        let partials = self.builder.temporary(&Type::new(DType::I32, shape));
+        let compute = Compute::PagedAttention {
+            op: attention.clone(),
+            may_round: self.builder.precision().weighted != Format::F32,
+        };
+        inputs.insert(0, partials.clone());
+        self.builder.emit(compute, inputs);
+
+        let order = row_major(result.rank());
+        let output = self.builder.destination_with_rows(node.results[0], &order);
+        let combine = Compute::AttentionCombine(attention.empty_rows);
+        self.builder.emit(combine, vec![output, partials])
+    }
+
+    pub(super) fn quantize_cache_rows(&mut self, node: &Node) -> View {
+        let x = self.builder.operand(node, 0);
+        let x = self.builder.with_contiguous(&x, x.rank() - 1);
+        let order = row_major(x.rank());
+        let output = self.builder.destination_with_rows(node.results[0], &order);
+        self.builder.emit(Compute::QuantizeRows, vec![output, x])
     }
 
     /// The gradients get the layout of the queries, so that joining their heads needs no copy.

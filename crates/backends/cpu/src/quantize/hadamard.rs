@@ -16,7 +16,7 @@ pub(super) static SIGNS: [f32; 128] = {
 };
 
 /// For each distance within a vector, the sign that each lane has in its butterfly.
-static BUTTERFLIES: [[f32; MAX_LANES]; 4] = {
+pub(crate) static BUTTERFLIES: [[f32; MAX_LANES]; 4] = {
     let mut signs = [[1.0; MAX_LANES]; 4];
     let mut at = 0;
     while at < 4 * MAX_LANES {

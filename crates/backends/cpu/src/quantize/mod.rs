@@ -6,7 +6,7 @@
 
 mod blocks;
 mod columns;
-mod hadamard;
+pub(crate) mod hadamard;
 
 use std::ops::RangeInclusive;
 

@@ -149,6 +149,40 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// That many elements must be readable at `from`.
     unsafe fn load_f16(self, from: *const u8) -> Self::F32;
 
+    /// Reads four 32-bit words for each lane, from rows that are `stride` bytes apart. Vector `i`
+    /// holds word `i` of every row.
+    ///
+    /// # Safety
+    /// 16 bytes of that many rows must be readable.
+    unsafe fn load_transposed(self, from: *const u8, stride: isize) -> [Self::F32; 4];
+
+    /// Reads an `i8` for each lane from both places, as the `i16` in its lower and its upper half.
+    ///
+    /// # Safety
+    /// That many elements must be readable at both.
+    unsafe fn load_i8_pairs(self, lower: *const u8, upper: *const u8) -> Self::F32;
+
+    /// Each lane holds four `i8`. Gives the even ones as two `i16`, and then the odd ones.
+    fn widen_bytes(self, bytes: Self::F32) -> [Self::F32; 2];
+
+    /// Each lane holds two `bfloat16`. Gives the lower ones as `f32`, and then the upper ones.
+    fn widen_bf16_pairs(self, pairs: Self::F32) -> [Self::F32; 2];
+
+    /// Writes the nearest `bfloat16` of each lane, ties away from zero.
+    ///
+    /// # Safety
+    /// That many elements must be writable at `to`.
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u8, vector: Self::F32) {
+        let half = self.splat(f32::from_bits(0x8000));
+        let rounded = vector.add_integers(half).or_nan_of(vector);
+        // SAFETY: two bytes are written for each lane.
+        unsafe { self.store_narrow(to, 2, self.upper_halves(rounded)) }
+    }
+
+    /// Moves the upper 16 bits of each lane down.
+    fn upper_halves(self, words: Self::F32) -> Self::F32;
+
     /// Reads a byte for each lane, and gives `byte >> shift & mask` as a float.
     ///
     /// # Safety

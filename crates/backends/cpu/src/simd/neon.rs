@@ -240,6 +240,48 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn load_transposed(self, from: *const u8, stride: isize) -> [F32x4; 4] {
+        // SAFETY: `self` proves NEON, and 16 bytes are read of each row.
+        let row = |row: isize| unsafe { self.load(from.wrapping_offset(row * stride).cast()) };
+        let upper = self.interleave(row(0), row(1));
+        let lower = self.interleave(row(2), row(3));
+        let [first, second] = self.interleave_pairs(upper[0], lower[0]);
+        let [third, fourth] = self.interleave_pairs(upper[1], lower[1]);
+        [first, second, third, fourth]
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8_pairs(self, lower: *const u8, upper: *const u8) -> F32x4 {
+        // SAFETY: `self` proves NEON, and one byte of each is read for each lane.
+        unsafe {
+            let lower = vreinterpret_s8_u32(vdup_n_u32(lower.cast::<u32>().read_unaligned()));
+            let upper = vreinterpret_s8_u32(vdup_n_u32(upper.cast::<u32>().read_unaligned()));
+            F32x4(vreinterpretq_f32_s16(vmovl_s8(vzip1_s8(lower, upper))))
+        }
+    }
+
+    methods!(
+        fn widen_bytes(self, bytes: F32x4) -> [F32x4; 2] {
+            let even = vshrq_n_s16::<8>(vshlq_n_s16::<8>(bytes.halves()));
+            let odd = vshrq_n_s16::<8>(bytes.halves());
+            [
+                F32x4(vreinterpretq_f32_s16(even)),
+                F32x4(vreinterpretq_f32_s16(odd)),
+            ]
+        }
+        fn widen_bf16_pairs(self, pairs: F32x4) -> [F32x4; 2] {
+            let lower = vshlq_n_s32::<16>(pairs.words());
+            let upper = vandq_s32(pairs.words(), vdupq_n_s32(-1 << 16));
+            [F32x4::of_words(lower), F32x4::of_words(upper)]
+        }
+        fn upper_halves(self, words: F32x4) -> F32x4 {
+            F32x4(vreinterpretq_f32_u32(vshrq_n_u32::<16>(
+                vreinterpretq_u32_f32(words.0),
+            )))
+        }
+    );
+
+    #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x4 {
         // SAFETY: `self` proves NEON, and one byte is read for each lane.
         unsafe {

@@ -182,6 +182,52 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
+    unsafe fn load_transposed(self, from: *const u8, stride: isize) -> [Self::F32; 4] {
+        let rows: [[f32; 4]; LANES] = std::array::from_fn(|lane| {
+            let row = from.wrapping_offset(lane as isize * stride);
+            // SAFETY: the caller vouches for each lane's row.
+            unsafe { row.cast::<[f32; 4]>().read_unaligned() }
+        });
+        std::array::from_fn(|word| Group(rows.map(|row| row[word])))
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8_pairs(self, lower: *const u8, upper: *const u8) -> Self::F32 {
+        // SAFETY: the caller vouches for each lane's byte.
+        let widened = |from: *const u8| {
+            unsafe { from.cast::<[i8; LANES]>().read() }.map(|byte| f32::from_bits(byte as u32))
+        };
+        Group(widened(lower)).join_halves(Group(widened(upper)))
+    }
+
+    #[inline(always)]
+    fn widen_bytes(self, bytes: Self::F32) -> [Self::F32; 2] {
+        [0, 1].map(|first| {
+            Group(bytes.0.map(|lane| {
+                let half = |at: usize| u32::from(lane.to_le_bytes()[at] as i8 as u16);
+                f32::from_bits(half(first) | half(first + 2) << 16)
+            }))
+        })
+    }
+
+    #[inline(always)]
+    fn widen_bf16_pairs(self, pairs: Self::F32) -> [Self::F32; 2] {
+        [
+            Group(pairs.0.map(|lane| f32::from_bits(lane.to_bits() << 16))),
+            Group(
+                pairs
+                    .0
+                    .map(|lane| f32::from_bits(lane.to_bits() & 0xffff_0000)),
+            ),
+        ]
+    }
+
+    #[inline(always)]
+    fn upper_halves(self, words: Self::F32) -> Self::F32 {
+        Group(words.0.map(|lane| f32::from_bits(lane.to_bits() >> 16)))
+    }
+
+    #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32 {
         // SAFETY: the caller vouches for each lane's byte.
         Group(

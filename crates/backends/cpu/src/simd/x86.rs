@@ -245,6 +245,69 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_transposed(self, from: *const u8, stride: isize) -> [F32x8; 4] {
+        // SAFETY: `self` proves AVX2, and 16 bytes are read of each row.
+        unsafe {
+            // The loads place whole rows, so what is left is a 4x4 transpose in each 128 bits.
+            let mut rows = [_mm256_setzero_ps(); 4];
+            let apart = stride.wrapping_mul(4);
+            let mut first = from;
+            for vector in &mut rows {
+                *vector = _mm256_loadu2_m128(first.wrapping_offset(apart).cast(), first.cast());
+                first = first.wrapping_offset(stride);
+            }
+            let low = [
+                _mm256_unpacklo_ps(rows[0], rows[1]),
+                _mm256_unpacklo_ps(rows[2], rows[3]),
+            ];
+            let high = [
+                _mm256_unpackhi_ps(rows[0], rows[1]),
+                _mm256_unpackhi_ps(rows[2], rows[3]),
+            ];
+            [
+                F32x8(_mm256_shuffle_ps::<0x44>(low[0], low[1])),
+                F32x8(_mm256_shuffle_ps::<0xee>(low[0], low[1])),
+                F32x8(_mm256_shuffle_ps::<0x44>(high[0], high[1])),
+                F32x8(_mm256_shuffle_ps::<0xee>(high[0], high[1])),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8_pairs(self, lower: *const u8, upper: *const u8) -> F32x8 {
+        // SAFETY: `self` proves AVX2, and one byte of each is read for each lane.
+        unsafe {
+            let pairs = _mm_unpacklo_epi8(_mm_loadu_si64(lower), _mm_loadu_si64(upper));
+            F32x8(_mm256_castsi256_ps(_mm256_cvtepi8_epi16(pairs)))
+        }
+    }
+
+    methods!(
+        fn widen_bytes(self, bytes: F32x8) -> [F32x8; 2] {
+            let bytes = _mm256_castps_si256(bytes.0);
+            let even = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes));
+            let odd = _mm256_srai_epi16::<8>(bytes);
+            [
+                F32x8(_mm256_castsi256_ps(even)),
+                F32x8(_mm256_castsi256_ps(odd)),
+            ]
+        }
+        fn widen_bf16_pairs(self, pairs: F32x8) -> [F32x8; 2] {
+            let pairs = _mm256_castps_si256(pairs.0);
+            let lower = _mm256_slli_epi32::<16>(pairs);
+            let upper = _mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16));
+            [
+                F32x8(_mm256_castsi256_ps(lower)),
+                F32x8(_mm256_castsi256_ps(upper)),
+            ]
+        }
+        fn upper_halves(self, words: F32x8) -> F32x8 {
+            let words = _mm256_castps_si256(words.0);
+            F32x8(_mm256_castsi256_ps(_mm256_srli_epi32::<16>(words)))
+        }
+    );
+
+    #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x8 {
         // SAFETY: `self` proves AVX2, and one byte is read for each lane.
         unsafe {
@@ -556,6 +619,80 @@ impl Simd for Avx512 {
         // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
         unsafe { F32x16(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
     }
+
+    #[inline(always)]
+    unsafe fn load_transposed(self, from: *const u8, stride: isize) -> [F32x16; 4] {
+        // SAFETY: `self` proves AVX-512, and 16 bytes are read of each row.
+        unsafe {
+            // The loads place whole rows, so what is left is a 4x4 transpose in each 128 bits.
+            let mut rows = [_mm512_setzero_ps(); 4];
+            let apart = stride.wrapping_mul(4);
+            let mut first = from;
+            for vector in &mut rows {
+                let second = first.wrapping_offset(apart);
+                let third = second.wrapping_offset(apart);
+                let fourth = third.wrapping_offset(apart);
+                *vector = _mm512_castps128_ps512(_mm_loadu_ps(first.cast()));
+                *vector = _mm512_insertf32x4::<1>(*vector, _mm_loadu_ps(second.cast()));
+                *vector = _mm512_insertf32x4::<2>(*vector, _mm_loadu_ps(third.cast()));
+                *vector = _mm512_insertf32x4::<3>(*vector, _mm_loadu_ps(fourth.cast()));
+                first = first.wrapping_offset(stride);
+            }
+            let low = [
+                _mm512_unpacklo_ps(rows[0], rows[1]),
+                _mm512_unpacklo_ps(rows[2], rows[3]),
+            ];
+            let high = [
+                _mm512_unpackhi_ps(rows[0], rows[1]),
+                _mm512_unpackhi_ps(rows[2], rows[3]),
+            ];
+            [
+                F32x16(_mm512_shuffle_ps::<0x44>(low[0], low[1])),
+                F32x16(_mm512_shuffle_ps::<0xee>(low[0], low[1])),
+                F32x16(_mm512_shuffle_ps::<0x44>(high[0], high[1])),
+                F32x16(_mm512_shuffle_ps::<0xee>(high[0], high[1])),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8_pairs(self, lower: *const u8, upper: *const u8) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and one byte of each is read for each lane.
+        unsafe {
+            let lower = _mm_loadu_si128(lower.cast());
+            let upper = _mm_loadu_si128(upper.cast());
+            let pairs = _mm256_set_m128i(
+                _mm_unpackhi_epi8(lower, upper),
+                _mm_unpacklo_epi8(lower, upper),
+            );
+            F32x16(_mm512_castsi512_ps(_mm512_cvtepi8_epi16(pairs)))
+        }
+    }
+
+    methods!(
+        fn widen_bytes(self, bytes: F32x16) -> [F32x16; 2] {
+            let bytes = _mm512_castps_si512(bytes.0);
+            let even = _mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(bytes));
+            let odd = _mm512_srai_epi16::<8>(bytes);
+            [
+                F32x16(_mm512_castsi512_ps(even)),
+                F32x16(_mm512_castsi512_ps(odd)),
+            ]
+        }
+        fn widen_bf16_pairs(self, pairs: F32x16) -> [F32x16; 2] {
+            let pairs = _mm512_castps_si512(pairs.0);
+            let lower = _mm512_slli_epi32::<16>(pairs);
+            let upper = _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16));
+            [
+                F32x16(_mm512_castsi512_ps(lower)),
+                F32x16(_mm512_castsi512_ps(upper)),
+            ]
+        }
+        fn upper_halves(self, words: F32x16) -> F32x16 {
+            let words = _mm512_castps_si512(words.0);
+            F32x16(_mm512_castsi512_ps(_mm512_srli_epi32::<16>(words)))
+        }
+    );
 
     #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x16 {

@@ -20,7 +20,9 @@ const MOST_SPLITS: usize = 16;
 
 /// Whether attention has a kernel on tensor cores, given the types of its operands.
 pub(crate) fn suits_tensor_cores(attention: &Attention, operands: &[Type]) -> bool {
-    has_head_dims(&operands[..3], 256) && has_whole_runs(attention, &operands[1].shape)
+    operands[1].dtype.is_float()
+        && has_head_dims(&operands[..3], 256)
+        && has_whole_runs(attention, &operands[1].shape)
 }
 
 /// Whether the gradient of attention has a kernel, given the types of its operands. Wider heads
@@ -162,6 +164,7 @@ impl<'a> Problem<'a> {
             .iter()
             .all(|len| (1..=128).contains(len))
             && self.value_dim.is_multiple_of(2)
+            && self.operands[2].dtype.is_float()
             && has_whole_runs(self.attention, &self.operands[2].shape)
     }
 

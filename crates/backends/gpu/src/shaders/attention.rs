@@ -1,6 +1,6 @@
 //! Flash attention, with a tile of scores in workgroup memory.
 
-use schwann_ir::ops::{Attention, EmptyRows, Sequences};
+use schwann_ir::ops::{Attention, EmptyRows, QuantizeRows, Sequences};
 use schwann_ir::{DType, Dim, Type};
 use schwann_plan::View;
 
@@ -114,8 +114,8 @@ impl<'a> Flash<'a> {
             writer.add(wgsl!("attention_into_output"));
         }
         writer.reader("query", q, &[axis, 1, 1]);
-        writer.reader("key", k, &[axis, page_axes, 1, 1]);
-        writer.reader("value", v, &[axis, page_axes, 1, 1]);
+        define_cache_reader(&mut writer, "key", k, &[axis, page_axes, 1, 1]);
+        define_cache_reader(&mut writer, "value", v, &[axis, page_axes, 1, 1]);
         define_attention(&mut writer, self.attention, self.operands);
 
         // Each part of the value dimension recomputes the scores.
@@ -143,6 +143,39 @@ impl<'a> Flash<'a> {
             Dim::product([&groups, &tiles, splits, &value_parts]),
         )
     }
+}
+
+/// Defines `name(head, page, token, column)`, an element of the keys or the values as `f32`.
+fn define_cache_reader(writer: &mut Writer, name: &str, rows: &View, axes: &[usize; 4]) {
+    if rows.dtype != DType::I8 {
+        return writer.reader(name, rows, axes);
+    }
+    let last = rows.rank() - 1;
+    let scale_len = Dim::from(QuantizeRows::SCALE_BYTES);
+    let bytes = rows.slice(last, &(&rows.shape[last] - &scale_len), &scale_len, 1);
+    let scale = if let Some(scales) = bytes.retyped(DType::F32) {
+        writer.reader(&format!("{name}_scale"), &scales, axes);
+        format!("{name}_scale(head, page, token, 0u)")
+    } else {
+        // The scales are not aligned.
+        let bytes = View {
+            dtype: DType::U8,
+            ..bytes
+        };
+        writer.reader(&format!("{name}_scale_byte"), &bytes, axes);
+        let byte = |at| {
+            format!(
+                "({name}_scale_byte(head, page, token, {at}u) << {}u)",
+                8 * at
+            )
+        };
+        format!("from_float32({})", [0, 1, 2, 3].map(byte).join(" | "))
+    };
+    writer.reader(&format!("{name}_code"), rows, axes);
+    writer.add(format!(
+        "fn {name}(head: u32, page: u32, token: u32, column: u32) -> f32 {{ \
+         return f32({name}_code(head, page, token, column)) * {scale}; }}"
+    ));
 }
 
 /// The keys along the token axis, or the most that a sequence's pages can hold.
@@ -202,12 +235,15 @@ pub fn define_attention(writer: &mut Writer, attention: &Attention, operands: &[
     let keys = key_count(attention, operands);
     let queries = &q.shape[axis];
     let head_dim = &q.shape[axis + 1];
-    let value_dim = &v.shape[v.rank() - 1];
+    let mut value_dim = v.shape[v.rank() - 1].clone();
+    if v.dtype == DType::I8 {
+        value_dim = value_dim - QuantizeRows::SCALE_BYTES.into();
+    }
     let sequences = sequence_count(attention, operands);
     writer.size("queries", queries);
     writer.size("keys", &keys);
     writer.size("head_dim", head_dim);
-    writer.size("value_dim", value_dim);
+    writer.size("value_dim", &value_dim);
     writer.size("sequences", &sequences);
     writer.float("scale", attention.scale);
     writer.flag("CAUSAL", attention.causal);
@@ -221,5 +257,5 @@ pub fn define_attention(writer: &mut Writer, attention: &Attention, operands: &[
         keys
     };
     let rows = Dim::product(&q.shape[..=axis]);
-    writer.count_multiply_adds(rows * usual_keys * (head_dim + value_dim));
+    writer.count_multiply_adds(rows * usual_keys * (head_dim + &value_dim));
 }

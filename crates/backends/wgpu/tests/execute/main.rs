@@ -10,6 +10,8 @@ mod dead;
 mod harness;
 #[path = "../../../cpu/tests/execute/kernels.rs"]
 mod kernels;
+#[path = "../../../cpu/tests/execute/kv_cache.rs"]
+mod kv_cache;
 #[path = "../../../cpu/tests/execute/narrow.rs"]
 mod narrow;
 #[path = "../../../cpu/tests/execute/quantized.rs"]

@@ -1,7 +1,7 @@
 //! Scaled dot-product attention.
 
 use super::composite::widen;
-use super::{BinaryFn, Comparison, Composite, Reduction, Softmax};
+use super::{BinaryFn, Comparison, Composite, QuantizeRows, Reduction, Softmax};
 use crate::requirement::Requirements;
 use crate::text::{attrs, keywords};
 use crate::types::ensure;
@@ -39,7 +39,7 @@ keywords! {
 /// tables that [`Sequences`] describes; then an optional bias `[.., m, n]`, whose `n` for paged
 /// keys is the token capacity of a row of the page table. For grouped-query attention, keys and
 /// values are broadcast over the heads that share them. With `float32` queries, keys and values may
-/// be `bfloat16`.
+/// be `bfloat16`, and paged ones may be the `int8` rows of [`QuantizeRows`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     /// Multiplies the dot products.
@@ -130,7 +130,7 @@ impl Composite for Attention {
         };
         q.expect_float()?;
         let (batch, [queries, head_dim]) = q.split_last()?;
-        let (value_axes, [value_dim]) = v.split_last()?;
+        let (value_axes, [value_len]) = v.split_last()?;
         let key_axes = if self.sequences == Sequences::Paged {
             2
         } else {
@@ -144,13 +144,23 @@ impl Composite for Attention {
         let tensor = |tail: &[Dim], last: &Dim| {
             q.with_shape(batch.iter().chain(tail).chain([last]).cloned())
         };
-        let stored = if [q.dtype, k.dtype] == [DType::F32, DType::BF16] {
-            k.dtype
-        } else {
-            q.dtype
+        let (stored, scale_len) = match (q.dtype, k.dtype) {
+            (DType::F32, DType::BF16) => (k.dtype, 0),
+            (DType::F32, DType::I8) if self.sequences == Sequences::Paged => {
+                (k.dtype, QuantizeRows::SCALE_BYTES)
+            }
+            _ => (q.dtype, 0),
         };
-        requirements.same_type(k, &tensor(keys, head_dim).with_dtype(stored))?;
-        requirements.same_type(v, &tensor(keys, value_dim).with_dtype(stored))?;
+        let scale_len = Dim::from(scale_len);
+        requirements.same_type(
+            k,
+            &tensor(keys, &(head_dim + &scale_len)).with_dtype(stored),
+        )?;
+        requirements.same_type(v, &tensor(keys, value_len).with_dtype(stored))?;
+        if stored == DType::I8 {
+            requirements.at_most(&scale_len, value_len)?;
+        }
+        let value_dim = &(value_len - &scale_len);
 
         let split = rest
             .split_at_checked(self.sequences.tables())
@@ -185,7 +195,10 @@ impl Composite for Attention {
     }
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
-        let [q, mut k, mut v] = [0, 1, 2].map(|operand| widen(operands[operand]));
+        let [q, mut k, mut v] = [0, 1, 2].map(|operand| match operands[operand].dtype() {
+            DType::I8 => QuantizeRows::dequantize(operands[operand]),
+            _ => widen(operands[operand]),
+        });
         let axis = q.rank() - 2;
         let (queries, keys) = match self.sequences {
             Sequences::Dense => (

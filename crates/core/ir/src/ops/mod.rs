@@ -18,6 +18,7 @@ mod control;
 mod custom;
 mod dequantize;
 mod elementwise;
+mod kv_cache;
 mod matmul;
 mod movement;
 mod properties;
@@ -44,6 +45,7 @@ pub use dequantize::Dequantize;
 pub use elementwise::{
     Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn,
 };
+pub use kv_cache::{Hadamard, QuantizeRows};
 pub use matmul::{Conv, MatMul};
 pub use movement::{Broadcast, Concat, Detach, Gather, Pad, Reshape, Slice, Transpose, Windows};
 pub use properties::{HalfFloats, Kind};
@@ -191,7 +193,7 @@ operators! {
         Conv, ArgSort, Scatter, NonMaxSuppression, Random, Detach, Assert, AllReduce, AllGather,
         ReduceScatter, AllToAll, CollectiveBroadcast, CopyToParallelRegion, SendTo, Receive;
     Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluDerivative,
-        NormBackward, AttentionBackward;
+        NormBackward, AttentionBackward, Hadamard, QuantizeRows;
     Dynamic: If, Loop, NonZero, BindDims, RngCounter, SequenceConstruct, SequenceAppend,
         SequenceInsert, SequenceErase, SequenceAt, SequenceLength, ConcatFromSequence,
         SplitToSequence, Custom;

@@ -62,7 +62,7 @@ impl Op {
             SizeValues(_) | Iota(_) | Random(_) | Assert(_) => Kind::Kernel,
             Gather(_) | Scatter(_) | ArgSort(_) | NonMaxSuppression(_) => Kind::Kernel,
             Reduce(_) | Scan(_) | Softmax(_) | Norm(_) | NormBackward(_) => Kind::Kernel,
-            CrossEntropy(_) | Dequantize(_) => Kind::Kernel,
+            CrossEntropy(_) | Dequantize(_) | Hadamard(_) | QuantizeRows(_) => Kind::Kernel,
         }
     }
 
@@ -95,6 +95,7 @@ impl Op {
             MatMul(_) | Conv(_) | Attention(_) | AttentionBackward(_) => Computes,
             Reduce(_) | Scan(_) | Softmax(_) | Norm(_) | NormBackward(_) => Computes,
             CrossEntropy(_) | AllReduce(_) | ReduceScatter(_) => Computes,
+            Hadamard(_) | QuantizeRows(_) => Computes,
             Const(_) | Param(_) | SizeValues(_) | Iota(_) | Random(_) | Assert(_) => Moves,
             Cast(_) | Reinterpret(_) | Dequantize(_) | Detach(_) | CopyToParallelRegion(_) => Moves,
             Reshape(_) | Transpose(_) | Broadcast(_) | Slice(_) | Windows(_) => Moves,
@@ -129,7 +130,7 @@ impl Op {
                 false
             }
             MatMul(_) | Conv(_) | AttentionBackward(_) | Reduce(_) | Scan(_) => false,
-            ArgSort(_) | NonMaxSuppression(_) => false,
+            ArgSort(_) | NonMaxSuppression(_) | Hadamard(_) | QuantizeRows(_) => false,
         }
     }
 }

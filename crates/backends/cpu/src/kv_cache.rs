@@ -1,0 +1,108 @@
+//! The kernels that prepare keys and values for an `int8` KV cache. Both need contiguous rows.
+
+use schwann_ir::{DType, ops};
+
+use crate::loop_nest::Pointers;
+use crate::quantize::hadamard::BUTTERFLIES;
+use crate::rows::RowFunction;
+use crate::simd::{MAX_LANES, Simd, Vector};
+use crate::{Context, Job, Kernel, Layout};
+
+/// Applies [`ops::Hadamard`] to operand 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Hadamard;
+
+impl Kernel for Hadamard {
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        assert_eq!(operands.len(), 2);
+        self.bind_rows(operands, context)
+    }
+}
+
+impl RowFunction for Hadamard {
+    const CYCLES: f32 = 0.5;
+
+    #[inline(always)]
+    unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize) {
+        let output = rows.f32(0);
+        let block_len = ops::Hadamard::block_len(len);
+        let norm = simd.splat((block_len as f32).sqrt().recip());
+        let levels_in_vector = S::LANES.min(block_len).ilog2() as usize;
+        // SAFETY: every access stays within the first `len` floats of a row, which is whole blocks.
+        unsafe {
+            for at in (0..len).step_by(S::LANES) {
+                let mut vector = simd.load_upto(rows.f32(1).add(at), len - at) * norm;
+                for (level, signs) in BUTTERFLIES[..levels_in_vector].iter().enumerate() {
+                    let partners = simd.swap_lanes(vector, 1 << level);
+                    vector = vector.mul_add(simd.load(signs.as_ptr()), partners);
+                }
+                simd.store_upto(output.add(at), len - at, vector);
+            }
+            for level in S::LANES.ilog2()..block_len.ilog2() {
+                let distance = 1 << level;
+                for at in (0..len).step_by(S::LANES).filter(|at| at & distance == 0) {
+                    let low = simd.load(output.add(at));
+                    let high = simd.load(output.add(at + distance));
+                    simd.store(output.add(at), low + high);
+                    simd.store(output.add(at + distance), low - high);
+                }
+            }
+        }
+    }
+}
+
+/// Applies [`ops::QuantizeRows`] to operand 1.
+#[derive(Clone, Copy, Debug)]
+pub struct QuantizeRows;
+
+impl Kernel for QuantizeRows {
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        let [output, x] = operands else {
+            panic!("quantizing has two operands")
+        };
+        let len = x.size_from_end(1);
+        x.assert_f32_rows();
+        assert!(output.dtype == DType::I8 && output.stride_from_end(1) == 1);
+        assert_eq!(
+            output.size_from_end(1),
+            len + ops::QuantizeRows::SCALE_BYTES
+        );
+        self.bind_checked_rows(operands, len, context)
+    }
+}
+
+impl RowFunction for QuantizeRows {
+    const CYCLES: f32 = 0.6;
+
+    #[inline(always)]
+    unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize) {
+        let output = rows.0[0];
+        let x = rows.f32(1);
+        let mut largest = simd.splat(0.0);
+        // SAFETY: the input has `len` floats, and the output as many codes and a scale.
+        unsafe {
+            for at in (0..len).step_by(S::LANES) {
+                let vector = simd.load_upto(x.add(at), len - at);
+                largest = largest.at_least(vector.abs()).or_nan_of(vector);
+            }
+            // Magnitudes add up to NaN only if one is NaN, which the scale has to keep.
+            let largest = simd.max_lane(largest).or_nan_of(simd.sum_lanes(largest));
+            let scale = largest / ops::QuantizeRows::MAX_CODE;
+            let scale = scale.at_least(ops::QuantizeRows::MIN_SCALE);
+            for at in (0..len).step_by(S::LANES) {
+                let vector = simd.load_upto(x.add(at), len - at);
+                let codes = (vector / simd.splat(scale)).round_to_integers();
+                if len - at >= S::LANES {
+                    simd.store_narrow(output.add(at), 1, codes);
+                } else {
+                    let mut bytes = [0; MAX_LANES];
+                    simd.store_narrow(bytes.as_mut_ptr(), 1, codes);
+                    output
+                        .add(at)
+                        .copy_from_nonoverlapping(bytes.as_ptr(), len - at);
+                }
+            }
+            output.add(len).cast::<f32>().write_unaligned(scale);
+        }
+    }
+}
