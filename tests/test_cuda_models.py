@@ -67,16 +67,18 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("weights", "auto_cast", "tolerance"),
+    ("weights", "auto_cast", "kv_cache", "tolerance"),
     [
-        ("f32", "none", 1e-5),
-        ("bf16", "none", 1e-5),
-        ("bf16", "matmult", 3e-2),
-        ("int4", "none", 1e-2),
-        ("int4", "matmult", 3e-2),
+        ("f32", "none", None, 1e-5),
+        ("f32", "none", "int8", 2e-2),
+        ("bf16", "none", None, 1e-5),
+        ("bf16", "matmult", None, 3e-2),
+        ("bf16", "matmult", "int8", 3e-2),
+        ("int4", "none", None, 1e-2),
+        ("int4", "matmult", None, 3e-2),
     ],
 )
-def test_a_llama_prefills_and_decodes_several_sequences(llama, weights, auto_cast, tolerance):
+def test_a_llama_prefills_and_decodes_several_sequences(llama, weights, auto_cast, kv_cache, tolerance):
     folder, original = llama
     on_cpu = schwann.LLM(folder, weights=weights, auto_cast="none")
 
@@ -85,7 +87,7 @@ def test_a_llama_prefills_and_decodes_several_sequences(llama, weights, auto_cas
             return original(torch.tensor([tokens])).logits[0].detach().numpy()
         return on_cpu.logits(tokens)
 
-    options = {"device": "cuda", "weights": weights, "auto_cast": auto_cast, "cache_tokens": 512}
+    options = {"device": "cuda", "weights": weights, "auto_cast": auto_cast, "kv_cache": kv_cache, "cache_tokens": 512}
     prompts = [chat_model.tokens(count + 3)[3:] for count in [1, 14, 37, 6, 30]]
     [logits] = emulator.call(emulator.logits, folder, [prompts[2]], **options)
     assert error(logits, true_logits(prompts[2])) < tolerance

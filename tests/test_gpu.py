@@ -132,6 +132,16 @@ def test_the_padding_of_a_batch_changes_no_answer(name):
     assert [answer.token_ids for answer in on_gpu] == [answer.token_ids for answer in on_cpu]
 
 
+def test_an_int8_cache_stays_on_the_device():
+    llama = CHECKPOINTS / "llama"
+    found = commands.report("analyze", llama, "--device", GPU, "--kv-cache", "int8")["pieces"]
+    assert [piece["device"] for piece in found] == ["gpu"]
+    on_cpu, on_gpu = (schwann.LLM(llama, device=device, kv_cache="int8") for device in ["cpu", GPU])
+    assert error(on_gpu.logits(IDS["tokens"]), on_cpu.logits(IDS["tokens"])) < 3e-3
+    greedy = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    assert on_gpu.generate(IDS["tokens"], **greedy).token_ids == on_cpu.generate(IDS["tokens"], **greedy).token_ids
+
+
 def test_bf16_arithmetic_gets_a_bf16_cache_that_no_artifact_keeps():
     schwann.LLM(CHECKPOINTS / "llama3", device=GPU, auto_cast_type="bf16").save("llama.schwann")
     graphs = {

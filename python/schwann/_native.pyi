@@ -103,6 +103,7 @@ class LLM:
         auto_cast: Literal["none", "matmult", "all"] | None = None,
         auto_cast_type: Literal["auto", "bf16", "fp16", "tf32", "fp8_e4m3", "int16", "int8"] | None = None,
         weights: Literal["f32", "bf16", "int8", "int4"] | None = None,
+        kv_cache: Literal["f32", "bf16", "int8"] | None = None,
         cache_tokens: int | None = None,
         prefix_cache: bool | None = None,
     ) -> Self: ...
@@ -149,6 +150,7 @@ def compile(
     auto_cast: Literal["none", "matmult", "all"] | None = None,
     auto_cast_type: Literal["auto", "bf16", "fp16", "tf32", "fp8_e4m3", "int16", "int8"] | None = None,
     weights: Literal["f32", "bf16", "int8", "int4"] | None = None,
+    kv_cache: Literal["f32", "bf16", "int8"] | None = None,
     samples: str | PathLike[str] | Sequence[Mapping[str, _Array]] | Sequence[_Input] | None = None,
     max_error: float | None = None,
     pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None = None,

@@ -51,8 +51,8 @@ use schwann::hub::Purpose;
     text_signature = "(model, *, device=None, threads=None, cores=None, replicas=None, stages=None, tp_degree=None, \
                       dynamic_batch=None, timeout=None, check_nan=None, operators=None, cache=None, \
                       target=None, dim=None, auto_cast=None, auto_cast_type=None, \
-                      weights=None, samples=None, max_error=None, pooling=None, normalize=None, \
-                      max_length=None, prefix=None)"
+                      weights=None, kv_cache=None, samples=None, max_error=None, pooling=None, \
+                      normalize=None, max_length=None, prefix=None)"
 )]
 fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
     let py = model.py();

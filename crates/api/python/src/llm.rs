@@ -26,8 +26,8 @@ impl Llm {
     #[pyo3(
         signature = (model, **options),
         text_signature = "(model, *, device=None, threads=None, cores=None, tp_degree=None, check_nan=None, cache=None, \
-                          target=None, auto_cast=None, auto_cast_type=None, weights=None, cache_tokens=None, \
-                          prefix_cache=None)"
+                          target=None, auto_cast=None, auto_cast_type=None, weights=None, kv_cache=None, \
+                          cache_tokens=None, prefix_cache=None)"
     )]
     fn new(model: &Bound<PyAny>, options: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let options = arguments::language_options(options)?;

@@ -121,7 +121,7 @@ impl Model {
         }
         let weights = WeightTotals::of(&self.definition.graph);
         // The outputs that a device adds to a language model are not the user's.
-        let typed = match self.for_device {
+        let typed = match self.fitted {
             Some(_) => &self.definition.graph,
             None => &self.usual.graph,
         };

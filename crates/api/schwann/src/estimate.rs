@@ -24,6 +24,7 @@ use serde::Serialize;
 
 use crate::context::MAX_RANKS;
 use crate::error::Cause;
+use crate::llm::kv_cache::with_cache_dtype;
 use crate::llm::model::{kv_cache_dtype, not_language, page_bytes, state_sizes};
 use crate::system::Roofline;
 use crate::{Error, Options, language};
@@ -32,8 +33,8 @@ use crate::{Error, Options, language};
 const SHARE_OF_BANDWIDTH: f64 = 0.9;
 /// The share of the peak arithmetic that they reach there.
 const SHARE_OF_PEAK: f64 = 0.6;
-/// The share of the bandwidth that attention reaches, which reads the KV cache in small pieces.
-const KV_CACHE_SHARE_OF_BANDWIDTH: f64 = 0.4;
+/// The share of the bandwidth that attention reaches, which reads the KV cache page by page.
+const KV_CACHE_SHARE_OF_BANDWIDTH: f64 = 0.7;
 /// The cost of a barrier, and of the small kernels between the matmuls.
 const SECONDS_PER_STEP: f64 = 2e-6;
 /// The measured memory of the code, the plan and the temporaries.
@@ -105,15 +106,18 @@ pub enum Hardware {
 
 impl Footprint {
     /// The footprint of the checkpoint whose `config.json` is at `path`, with the `weights`,
-    /// `threads` and `tp_degree` of `options`.
+    /// `kv_cache`, `threads` and `tp_degree` of `options`.
     pub fn of(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let machine = options.context()?.machine;
         let format = options.precision.weights(WeightFormat::F32)?;
         let is_quantized = matches!(format, WeightFormat::Int8 | WeightFormat::Int4);
         let cache = kv_cache_dtype(is_quantized);
         let precision = language::default_precision(is_quantized);
-        let (whole, config) =
+        let (mut whole, config) =
             schwann_architectures::outline(path.as_ref(), cache).map_err(Cause::model)?;
+        if let Some(chosen) = options.kv_cache {
+            whole = with_cache_dtype(&whole, chosen.dtype()).map_err(Cause::Invalid)?;
+        }
         let graph = first_shard(&quantized_graph(&whole, format), options.degree())?;
         let backends = Backends::host_only(machine.kernels.backend());
         let plan = schwann_compiler::plan(&graph, backends, &precision);

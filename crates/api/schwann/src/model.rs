@@ -27,8 +27,9 @@ pub(crate) type Metadata = BTreeMap<String, serde_json::Value>;
 /// A model that is ready to run, at any input sizes. Several threads may run it at once.
 pub struct Model {
     pub(crate) definition: Definition,
-    /// What runs in place of `definition`, for a language model on a device. It is never stored.
-    pub(crate) for_device: Option<Definition>,
+    /// What runs in place of `definition`, for a language model on a device or with a chosen type
+    /// of KV cache. It is never stored.
+    pub(crate) fitted: Option<Definition>,
     pub(crate) provenance: Option<Provenance>,
     pub(crate) cached: Option<CacheInfo>,
     pub(crate) context: ExecutionContext,
@@ -226,6 +227,9 @@ impl Model {
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
         options.task_overrides.apply(&mut definition)?;
+        if let Some(kv_cache) = options.kv_cache {
+            kv_cache.store_in(&mut definition)?;
+        }
         if options.degree() != 1
             && (context.placement.concurrency() > 1 || options.precision.samples.is_some())
         {
@@ -302,10 +306,10 @@ impl Model {
     ) -> Result<Self, Error> {
         let mut weights = weights.into();
         #[cfg(feature = "llm")]
-        let for_device = crate::llm::device::definition_for_device(&definition, context)?;
+        let fitted = crate::llm::device::fitted_definition(&definition, context)?;
         #[cfg(not(feature = "llm"))]
-        let for_device = None;
-        let as_run = for_device.as_ref().unwrap_or(&definition);
+        let fitted = None;
+        let as_run = fitted.as_ref().unwrap_or(&definition);
         let usual = Variant::new(
             specialized(as_run, None)?,
             &definition.precision,
@@ -338,7 +342,7 @@ impl Model {
             #[cfg(feature = "tasks")]
             tasks: crate::tasks::Tasks::of(&definition),
             definition,
-            for_device,
+            fitted,
             provenance: None,
             cached: None,
             context: context.clone(),
@@ -354,7 +358,7 @@ impl Model {
 
     /// The definition that runs follow, and that the model's ports and state belong to.
     pub(crate) fn as_run(&self) -> &Definition {
-        self.for_device.as_ref().unwrap_or(&self.definition)
+        self.fitted.as_ref().unwrap_or(&self.definition)
     }
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.

@@ -1,34 +1,45 @@
-//! Fits a language model to a GPU: its graph, the size of its engine steps, and its KV cache.
+//! Fits a language model to where it runs: its graph, its KV cache, and the size of its engine
+//! steps.
 
 use schwann_artifact::Definition;
 use schwann_compiler::{Backend, Format, WeightFormat};
-use schwann_ir::{Builder, DType, Expr, Graph, Op, TypeError};
+use schwann_ir::{DType, Graph};
 use schwann_llm::{DeviceConfig, with_sampling_head};
 use schwann_runtime::ExecutionContext;
 
+use super::kv_cache::with_cache_dtype;
 use crate::error::Cause;
-use crate::language::MODEL_CONFIG;
+use crate::language::{KvCacheType, MODEL_CONFIG};
 use crate::{Error, Model};
 
-/// What runs in place of `definition` if it is a language model on a device: the graph with the
-/// sampling head, and with a `bfloat16` KV cache where that loses little.
-pub(crate) fn definition_for_device(
+/// What runs in place of `definition`, if that is a language model which needs fitting.
+///
+/// Its KV cache gets the type that the user has chosen. On a device, the cache is otherwise
+/// `bfloat16` where that loses little, and the graph gets the sampling head.
+pub(crate) fn fitted_definition(
     definition: &Definition,
     context: &ExecutionContext,
 ) -> Result<Option<Definition>, Error> {
-    let backend = context.backends().device;
-    let Some(backend) = backend.filter(|_| definition.metadata.contains_key(MODEL_CONFIG)) else {
+    let device = context.backends().device;
+    let prefers_bf16 = device.is_some_and(|backend| rounds_to_bf16(definition, backend));
+    let cache_dtype = match KvCacheType::stored_in(definition)? {
+        Some(chosen) => Some(chosen.dtype()),
+        None => prefers_bf16.then_some(DType::BF16),
+    };
+    if !definition.metadata.contains_key(MODEL_CONFIG) || device.is_none() && cache_dtype.is_none()
+    {
         return Ok(None);
+    }
+    let mut graph = match cache_dtype {
+        Some(dtype) => with_cache_dtype(&definition.graph, dtype).map_err(Cause::Invalid)?,
+        None => definition.graph.clone(),
     };
-    let mut graph = if rounds_to_bf16(definition, backend) {
-        with_cache_dtype(&definition.graph, DType::BF16).map_err(Cause::Invalid)?
-    } else {
-        definition.graph.clone()
-    };
-    // A GPU without `int64` would send all logits to the host for the head's indices.
-    let with_head = with_sampling_head(&graph).map_err(Cause::Invalid)?;
-    if unsupported_nodes(&with_head, backend) <= unsupported_nodes(&graph, backend) {
-        graph = with_head;
+    if let Some(backend) = device {
+        // A GPU without `int64` would send all logits to the host for the head's indices.
+        let with_head = with_sampling_head(&graph).map_err(Cause::Invalid)?;
+        if unsupported_nodes(&with_head, backend) <= unsupported_nodes(&graph, backend) {
+            graph = with_head;
+        }
     }
     Ok(Some(Definition {
         graph,
@@ -54,37 +65,6 @@ fn unsupported_nodes(graph: &Graph, backend: &dyn Backend) -> usize {
     nodes
         .filter(|node| node.op.is_elementwise() && !backend.supports(graph, node))
         .count()
-}
-
-/// A step graph with its KV cache in `dtype`. Attention reads a cache of either type.
-fn with_cache_dtype(graph: &Graph, dtype: DType) -> Result<Graph, TypeError> {
-    let state = graph.state();
-    let builder = Builder::new();
-    let mut copies: Vec<Option<Expr>> = vec![None; graph.value_count()];
-    for port in graph.inputs() {
-        let mut ty = graph.ty(port.value).clone();
-        if state.iter().any(|state| state.before == port.value) {
-            ty.dtype = dtype;
-        }
-        copies[port.value.index()] = Some(builder.input(port.name.clone(), ty));
-    }
-    for node in graph.nodes() {
-        builder.set_origin(node.origin.clone());
-        let operands = node.operands.iter();
-        let mut operands: Vec<Expr> = operands.flat_map(|value| copies[value.index()]).collect();
-        if let (Op::Scatter(_), [cache, _, updates]) = (&node.op, &mut operands[..]) {
-            *updates = updates.cast(cache.dtype());
-        }
-        let results = builder.apply_all(node.op.clone(), &operands);
-        for (value, copy) in node.results.iter().zip(results) {
-            copies[value.index()] = Some(copy);
-        }
-    }
-    for port in graph.outputs() {
-        let copy = copies[port.value.index()].expect("an output is defined");
-        builder.output(port.name.clone(), copy);
-    }
-    builder.finish()
 }
 
 /// How the scheduler has to drive `model`, if that is on a device.

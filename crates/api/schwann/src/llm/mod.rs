@@ -2,6 +2,7 @@
 
 mod decoding;
 pub(crate) mod device;
+pub(crate) mod kv_cache;
 pub(crate) mod model;
 mod stream;
 

@@ -4,6 +4,7 @@ use schwann_compiler::{Format, WeightFormat};
 use schwann_cpu::Target;
 use schwann_data::task_config::Pooling;
 
+use crate::language::KvCacheType;
 use crate::precision::AutoCast;
 
 /// A name that is not among the choices of a setting.
@@ -81,6 +82,16 @@ impl Choice for Format {
 impl Choice for WeightFormat {
     fn choices() -> Vec<(&'static str, Self)> {
         Self::ALL.map(|format| (format.name(), format)).into()
+    }
+}
+
+impl Choice for KvCacheType {
+    fn choices() -> Vec<(&'static str, Self)> {
+        vec![
+            ("f32", Self::F32),
+            ("bf16", Self::Bf16),
+            ("int8", Self::Int8),
+        ]
     }
 }
 

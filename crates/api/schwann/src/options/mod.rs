@@ -23,6 +23,7 @@ pub(crate) use table::{first_paragraph, option_table};
 use crate::context::PlacementOptions;
 use crate::custom::OperatorRegistry;
 use crate::error::Cause;
+use crate::language::KvCacheType;
 use crate::precision::{AutoCast, PrecisionOptions};
 use crate::running::RunOptions;
 use crate::task_config::Overrides;
@@ -39,6 +40,7 @@ pub struct Options {
     target: Option<Target>,
     pub(crate) limits: BTreeMap<String, RangeInclusive<usize>>,
     pub(crate) precision: PrecisionOptions,
+    pub(crate) kv_cache: Option<KvCacheType>,
     pub(crate) task_overrides: Overrides,
     pub(crate) cache_tokens: Option<usize>,
     pub(crate) prefix_cache: Option<bool>,
@@ -208,6 +210,18 @@ option_table! {
         self
     }
 
+    /// The type of a language model's KV cache; a narrower one decodes long contexts faster.
+    ///
+    /// The choices are `f32`, `bf16` and `int8`.
+    #[option(
+        kv_cache: Choice(KvCacheType::names()), Precision, "TYPE",
+        default = "as stored; bf16 with quantized weights, or else f32"
+    )]
+    pub fn kv_cache(mut self, name: impl Into<String>) -> Self {
+        self.kv_cache = self.parse("the type of the KV cache", name, Choice::parse);
+        self
+    }
+
     /// Measure the error against f32 on these inputs: a file of texts, an image, a .npz file, or a
     /// folder of them.
     ///
@@ -347,6 +361,7 @@ impl Options {
                     samples,
                     max_error,
                 },
+            kv_cache,
             task_overrides:
                 Overrides {
                     pooling,
@@ -368,6 +383,7 @@ impl Options {
             entry("auto_cast", auto_cast.map(Choice::choice_name)),
             entry("auto_cast_type", auto_cast_type.map(Choice::choice_name)),
             entry("weights", weights.map(Choice::choice_name)),
+            entry("kv_cache", kv_cache.map(Choice::choice_name)),
             entry("samples", samples.as_ref().map(|samples| samples.count)),
             entry("max_error", *max_error),
             entry("pooling", pooling.map(Choice::choice_name)),

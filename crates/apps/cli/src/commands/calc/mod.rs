@@ -43,6 +43,9 @@ pub struct Calc {
     #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
     #[arg(default_value = "f32,int8,int4", value_parser = ["f32", "bf16", "int8", "int4"])]
     weights: Vec<String>,
+    /// The type of the KV cache [default: bf16 with int8 and int4 weights, or else f32]
+    #[arg(long, value_name = "TYPE", value_parser = ["f32", "bf16", "int8"])]
+    kv_cache: Option<String>,
     /// Sequences at once [default: 1,8]
     #[arg(long, value_name = "NUMBERS", value_delimiter = ',', value_parser = parse_count)]
     batch_size: Vec<NonZeroUsize>,
@@ -66,7 +69,7 @@ pub struct Calc {
     json: bool,
     /// Work out an update of AdamW in float32 instead, for one batch size [default: 1] and length
     /// [default: 2048]
-    #[arg(long, conflicts_with_all = ["weights", "bandwidth", "threads"])]
+    #[arg(long, conflicts_with_all = ["weights", "kv_cache", "bandwidth", "threads"])]
     train: bool,
     /// The batches in one update
     #[arg(long, value_name = "N", default_value = "1", requires = "train", value_parser = parse_count)]
@@ -192,6 +195,9 @@ impl Calc {
 
     fn footprint(&self, config: &Path, weights: &str, tp_degree: usize) -> Result<Footprint> {
         let mut options = Options::new().weights(weights).tp_degree(tp_degree);
+        if let Some(name) = &self.kv_cache {
+            options = options.kv_cache(name);
+        }
         if let Some(threads) = self.threads {
             options = options.threads(threads);
         }
