@@ -1,5 +1,7 @@
 //! What a model answers, whole or in pieces.
 
+use std::ops::AddAssign;
+
 /// Why an output ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -28,6 +30,38 @@ pub struct Logprob {
     pub logprob: f32,
     /// The likeliest tokens at this position with their log-probabilities, the likeliest first.
     pub top: Vec<(u32, f32)>,
+}
+
+/// What speculative decoding has achieved. A beam search is not counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DraftStats {
+    /// The engine steps that gave an output any tokens, summed over the outputs.
+    pub steps: usize,
+    /// The draft tokens that the model has verified.
+    pub drafted_tokens: usize,
+    /// Those of them that were right, each of which saved a step.
+    pub accepted_tokens: usize,
+}
+
+impl DraftStats {
+    /// The share of the draft tokens that were accepted, if there were any.
+    pub fn acceptance_rate(&self) -> Option<f64> {
+        (self.drafted_tokens > 0).then(|| self.accepted_tokens as f64 / self.drafted_tokens as f64)
+    }
+
+    /// The mean number of tokens that a step gave an output. It is 1 without speculation.
+    pub fn tokens_per_step(&self) -> f64 {
+        1.0 + self.accepted_tokens as f64 / self.steps.max(1) as f64
+    }
+}
+
+impl AddAssign for DraftStats {
+    fn add_assign(&mut self, other: Self) {
+        self.steps += other.steps;
+        self.drafted_tokens += other.drafted_tokens;
+        self.accepted_tokens += other.accepted_tokens;
+    }
 }
 
 /// The next piece of an output.

@@ -10,12 +10,12 @@ use schwann_checkpoint::ModelConfig;
 use crate::chat_template::{self, Template};
 use crate::output::{self, Detokenizer, OutputProcessor, StopFilter};
 use crate::request_table::{RequestTable, Submission};
-use crate::sampling::{Bans, BeamSearch, ParallelSampling, Penalties, Strategy};
+use crate::sampling::{Bans, BeamSearch, ParallelSampling, Penalties, Strategy, Task};
 use crate::scheduler::Scheduler;
 use crate::shared_table::SharedTable;
 use crate::structured_output::{self, Constraint, SchemaCompiler};
 use crate::tokenizer::Tokenizer;
-use crate::{Error, Prompt, SamplingParams, Stream};
+use crate::{DraftStats, Drafter, Error, Prompt, SamplingParams, Stream};
 
 /// A language model that several threads may use at once.
 pub struct Engine {
@@ -32,9 +32,31 @@ pub struct Engine {
     requests: Arc<SharedTable>,
 }
 
+/// What makes an [`Engine`] faster, and changes none of its answers.
+#[derive(Default)]
+pub struct EngineOptions {
+    /// Proposes tokens for speculative decoding.
+    pub drafter: Option<Box<dyn Drafter>>,
+    /// Samples the sequences of a step in parallel.
+    pub thread_pool: Option<ThreadPool>,
+}
+
+/// The threads that an engine may use between two runs of its model.
+pub struct ThreadPool {
+    /// How many there are.
+    pub threads: usize,
+    /// Runs all tasks, in any order, and returns when they are done.
+    pub run: Box<dyn Fn(Vec<Task>) + Send>,
+}
+
 impl Engine {
     /// An engine for the model of `scheduler`. Fails if the model's tokenizer is damaged.
     pub fn new(scheduler: Scheduler) -> Result<Self, Error> {
+        Self::with_options(scheduler, EngineOptions::default())
+    }
+
+    /// An engine as from [`Self::new`], with a drafter or a thread pool.
+    pub fn with_options(scheduler: Scheduler, options: EngineOptions) -> Result<Self, Error> {
         let model_config = scheduler.model_config().clone();
         let tokenizer = model_config
             .tokenizer
@@ -58,7 +80,7 @@ impl Engine {
             .as_ref()
             .map(template)
             .transpose()?;
-        let requests = Arc::new(SharedTable::new(RequestTable::new(scheduler)));
+        let requests = Arc::new(SharedTable::new(RequestTable::new(scheduler, options)));
         Ok(Self {
             model_config,
             tokenizer,
@@ -73,6 +95,17 @@ impl Engine {
     /// The config of the model.
     pub fn model_config(&self) -> &ModelConfig {
         &self.model_config
+    }
+
+    /// What speculative decoding has achieved for all requests so far.
+    pub fn draft_stats(&self) -> Result<DraftStats, Error> {
+        self.requests.with_table(|table| table.draft_stats)
+    }
+
+    /// Whether this process was forked while another thread was using the engine. All requests then
+    /// fail with [`Error::Forked`].
+    pub fn is_lost_in_fork(&self) -> bool {
+        self.requests.fork_guard.enter().is_err()
     }
 
     /// The token ids of `prompt`, after any chat template.
@@ -125,12 +158,9 @@ impl Engine {
         match (source, self.model_config.decoder_start) {
             (None, Some(_)) => Err(Error::NoSource),
             (Some(_), None) => Err(Error::NoEncoder),
-            _ => Ok(self
-                .requests
-                .table
-                .lock()
-                .scheduler
-                .logits(source.unwrap_or_default(), tokens)?),
+            _ => self.requests.with_table(|table| {
+                Ok(table.scheduler.logits(source.unwrap_or_default(), tokens)?)
+            })?,
         }
     }
 

@@ -99,6 +99,14 @@ pub enum Error {
         /// The most that it may have.
         limit: usize,
     },
+    /// A draft model cannot draft for the model.
+    #[error(
+        "the draft model does not suit this model: {0}; choose a smaller model of the same family"
+    )]
+    DraftModel(&'static str),
+    /// The process was forked in the middle of a step, which no thread of the child can finish.
+    #[error("this process was forked while another thread was generating; start the request again")]
+    Forked,
     /// The caller gave up.
     #[error("the generation was cancelled")]
     Cancelled,

@@ -10,13 +10,16 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use parking_lot::FairMutex;
 
 use crate::Error;
+use crate::fork_guard::ForkGuard;
 use crate::request_table::{Progress, RequestId, RequestTable, Submission};
 
 pub struct SharedTable {
     /// The lock is fair, so a new request joins the batch within a step or so.
-    pub table: FairMutex<RequestTable>,
+    table: FairMutex<RequestTable>,
     outbox: Mutex<Outbox>,
     step_ended: Condvar,
+    /// Entered before any of the locks is taken.
+    pub fork_guard: ForkGuard,
 }
 
 #[derive(Default)]
@@ -52,7 +55,14 @@ impl SharedTable {
             table: FairMutex::new(table),
             outbox: Mutex::default(),
             step_ended: Condvar::new(),
+            fork_guard: ForkGuard::default(),
         }
+    }
+
+    /// Calls `work` between two steps.
+    pub fn with_table<T>(&self, work: impl FnOnce(&mut RequestTable) -> T) -> Result<T, Error> {
+        let _entered = self.fork_guard.enter()?;
+        Ok(work(&mut self.table.lock()))
     }
 
     /// Adds a request. It stays until it is removed, or until a poll has reported its end.
@@ -61,6 +71,7 @@ impl SharedTable {
         prompts: Vec<Submission>,
         outputs_per_prompt: usize,
     ) -> Result<Ticket, Error> {
+        let _entered = self.fork_guard.enter()?;
         let mut table = self.table.lock();
         let id = table.submit(prompts, outputs_per_prompt)?;
         // A request without prompts has ended already.
@@ -70,7 +81,8 @@ impl SharedTable {
 
     /// Takes the new chunks of a request. If there is nothing to report, and no step has ended
     /// since the request was last polled, it first runs a step or waits for the one that is running.
-    pub fn poll(&self, ticket: &mut Ticket) -> Progress {
+    pub fn poll(&self, ticket: &mut Ticket) -> Result<Progress, Error> {
+        let _entered = self.fork_guard.enter()?;
         let has_no_news = |outbox: &Outbox| {
             outbox.steps == ticket.steps_seen && !outbox.progress.contains_key(&ticket.id)
         };
@@ -87,11 +99,14 @@ impl SharedTable {
             outbox = self.outbox();
         }
         ticket.steps_seen = outbox.steps;
-        outbox.progress.remove(&ticket.id).unwrap_or_default()
+        Ok(outbox.progress.remove(&ticket.id).unwrap_or_default())
     }
 
     /// Cancels a request and frees its sequences.
     pub fn remove(&self, ticket: Ticket) {
+        let Ok(_entered) = self.fork_guard.enter() else {
+            return;
+        };
         self.table.lock().remove(ticket.id);
         self.outbox().progress.remove(&ticket.id);
     }
@@ -109,6 +124,7 @@ impl SharedTable {
         table.report(|id, mut new| {
             let progress = outbox.progress.entry(id).or_default();
             progress.chunks.append(&mut new.chunks);
+            progress.draft_stats += new.draft_stats;
             progress.end = new.end;
         });
         outbox

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::params::Cancellation;
 use crate::request_table::{Progress, Submission};
 use crate::shared_table::{SharedTable, Ticket};
-use crate::{Chunk, Completion, Error, SamplingParams};
+use crate::{Chunk, Completion, DraftStats, Error, SamplingParams};
 
 /// The chunks of a request's outputs, which are numbered prompt by prompt. Waiting for one runs the
 /// model, for all other streams too. Dropping it cancels.
@@ -19,6 +19,7 @@ pub struct Stream {
     outputs_per_prompt: usize,
     cancellation: Option<Cancellation>,
     ready: VecDeque<Result<Chunk, Error>>,
+    draft_stats: DraftStats,
 }
 
 impl Stream {
@@ -38,12 +39,18 @@ impl Stream {
             outputs_per_prompt,
             cancellation: params.cancellation.clone(),
             ready: VecDeque::new(),
+            draft_stats: DraftStats::default(),
         })
     }
 
     /// The length of the prompt, or of all prompts together.
     pub fn prompt_tokens(&self) -> usize {
         self.prompt_tokens.iter().sum()
+    }
+
+    /// What speculative decoding has achieved for this request so far.
+    pub fn draft_stats(&self) -> DraftStats {
+        self.draft_stats
     }
 
     /// Waits for all chunks and joins them.
@@ -95,9 +102,16 @@ impl Iterator for Stream {
                 self.close();
                 return Some(Err(Error::Cancelled));
             }
-            let Progress { chunks, end } = self.requests.poll(request);
-            self.ready.extend(chunks.into_iter().map(Ok));
-            if let Some(outcome) = end {
+            let progress = self
+                .requests
+                .poll(request)
+                .unwrap_or_else(|error| Progress {
+                    end: Some(Err(error)),
+                    ..Progress::default()
+                });
+            self.draft_stats += progress.draft_stats;
+            self.ready.extend(progress.chunks.into_iter().map(Ok));
+            if let Some(outcome) = progress.end {
                 self.ready.extend(outcome.err().map(Err));
                 self.request = None;
             }

@@ -51,6 +51,23 @@ fn is_control(model_config: &ModelConfig, id: u32, token: &tokenizers::AddedToke
         && (token.special || model_config.end_tokens.contains(&id) || is_stated())
 }
 
+/// Whether two models mean the same by their tokens. Added tokens may differ, as they do between a
+/// base model and its fine-tunes. Without both tokenizers, only the sizes can be compared.
+pub fn have_same_vocabulary(a: &ModelConfig, b: &ModelConfig) -> Result<bool, Error> {
+    let (Some(a_json), Some(b_json)) = (&a.tokenizer, &b.tokenizer) else {
+        return Ok(a.vocab_size == b.vocab_size);
+    };
+    if a_json == b_json {
+        return Ok(true);
+    }
+    let a: tokenizers::Tokenizer = a_json.parse().map_err(damaged)?;
+    let b: tokenizers::Tokenizer = b_json.parse().map_err(damaged)?;
+    let mut added = a.get_added_tokens_decoder();
+    added.extend(b.get_added_tokens_decoder());
+    let size = a.get_vocab_size(false).max(b.get_vocab_size(false)) as u32;
+    Ok((0..size).all(|id| added.contains_key(&id) || a.id_to_token(id) == b.id_to_token(id)))
+}
+
 impl Tokenizer {
     pub fn parse(json: &str, model_config: &ModelConfig) -> Result<Self, Error> {
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(damaged)?;

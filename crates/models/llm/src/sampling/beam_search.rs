@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use schwann_checkpoint::EarlyStopping;
 
-use super::{Penalties, Sampler, Scores, Strategy};
+use super::{Penalties, Rows, Sampler, Scores, Strategy, Task};
 use crate::output::OutputProcessor;
-use crate::scheduler::{Prediction, Scheduler, SequenceId};
-use crate::{Chunk, Error, Finish, SamplingParams};
+use crate::scheduler::{Logits, Prediction, Scheduler, SequenceId};
+use crate::{Chunk, DraftStats, Error, Finish, SamplingParams};
 
 pub struct BeamSearch {
     beam_width: usize,
@@ -28,9 +28,48 @@ struct Beam {
     sequence: SequenceId,
     tokens: Vec<u32>,
     logprob: f32,
+    /// What the present step has given it.
+    logits: Option<Logits>,
     /// Its best next tokens, each with the log-probability of the extended beam. They are kept here
     /// because the beams' logits may come in different steps.
     extensions: Option<Vec<(u32, f32)>>,
+    failure: Option<Error>,
+}
+
+impl Beam {
+    fn new(sequence: SequenceId, tokens: Vec<u32>, logprob: f32) -> Self {
+        Self {
+            sequence,
+            tokens,
+            logprob,
+            logits: None,
+            extensions: None,
+            failure: None,
+        }
+    }
+
+    /// Finds its `count` best extensions. `penalties` are as they stand after the prompt.
+    fn find_extensions(
+        &mut self,
+        logits: &[f32],
+        penalties: Option<&Penalties>,
+        count: usize,
+    ) -> Result<(), Error> {
+        let log_sum = Scores::new(logits)?.log_sum_exp();
+        let mut logprobs: Vec<_> = logits.iter().map(|logit| logit - log_sum).collect();
+        if let Some(mut penalties) = penalties.cloned() {
+            for &token in &self.tokens {
+                penalties.record(token);
+            }
+            penalties.apply(&mut logprobs);
+        }
+        let mut best = Scores::new(&logprobs)?.top(count);
+        for (_, logprob) in &mut best {
+            *logprob += self.logprob;
+        }
+        self.extensions = Some(best);
+        Ok(())
+    }
 }
 
 struct Hypothesis {
@@ -56,24 +95,6 @@ impl BeamSearch {
             beams: Vec::new(),
             finished: Vec::new(),
         }
-    }
-
-    fn extensions(&self, beam: &Beam, logits: &[f32]) -> Result<Vec<(u32, f32)>, Error> {
-        let log_sum = Scores::new(logits)?.log_sum_exp();
-        let mut logprobs: Vec<_> = logits.iter().map(|logit| logit - log_sum).collect();
-        if let Some(mut penalties) = self.penalties.clone() {
-            for &token in &beam.tokens {
-                penalties.record(token);
-            }
-            penalties.apply(&mut logprobs);
-        }
-        // Enough to fill all beams even if the end tokens are among them.
-        let best =
-            Scores::new(&logprobs)?.top(self.beam_width + self.output_processor.end_tokens.len());
-        Ok(best
-            .into_iter()
-            .map(|(token, logprob)| (token, beam.logprob + logprob))
-            .collect())
     }
 
     fn score(&self, logprob: f32, length: usize) -> f32 {
@@ -119,12 +140,7 @@ impl BeamSearch {
             } else if !ends && self.beams.len() < self.beam_width {
                 let sequence = scheduler.fork(parent.sequence);
                 scheduler.push(sequence, token);
-                self.beams.push(Beam {
-                    sequence,
-                    tokens: tokens(),
-                    logprob,
-                    extensions: None,
-                });
+                self.beams.push(Beam::new(sequence, tokens(), logprob));
             }
         }
         for parent in &parents {
@@ -162,12 +178,7 @@ impl BeamSearch {
 
 impl Strategy for BeamSearch {
     fn start(&mut self, prompt: SequenceId) {
-        self.beams.push(Beam {
-            sequence: prompt,
-            tokens: Vec::new(),
-            logprob: 0.0,
-            extensions: None,
-        });
+        self.beams.push(Beam::new(prompt, Vec::new(), 0.0));
     }
 
     fn sequences(&self) -> Vec<SequenceId> {
@@ -178,19 +189,42 @@ impl Strategy for BeamSearch {
         None
     }
 
-    fn advance(
-        &mut self,
-        sequence: SequenceId,
-        prediction: &Prediction,
-        scheduler: &mut Scheduler,
-        chunks: &mut VecDeque<Chunk>,
-    ) -> Result<(), Error> {
-        let Prediction::Logits(logits) = prediction else {
+    fn draft_limit(&self, _sequence: SequenceId) -> Option<(&Sampler, usize)> {
+        None
+    }
+
+    fn receive(&mut self, sequence: SequenceId, mut rows: Rows, _scheduler: &mut Scheduler) {
+        let Some(Prediction::Logits(logits)) = rows.predictions.pop() else {
             unreachable!("beam search has no sampler")
         };
-        let index = self.beams.iter().position(|beam| beam.sequence == sequence);
-        let index = index.expect("only its own sequences are advanced");
-        self.beams[index].extensions = Some(self.extensions(&self.beams[index], logits)?);
+        let beam = self.beams.iter_mut().find(|beam| beam.sequence == sequence);
+        beam.expect("it receives only its own sequences").logits = Some(logits);
+    }
+
+    fn tasks(&mut self) -> Vec<Task<'_>> {
+        // Enough to fill all beams even if the end tokens are among them.
+        let count = self.beam_width + self.output_processor.end_tokens.len();
+        let penalties = self.penalties.as_ref();
+        let mut tasks: Vec<Task> = Vec::new();
+        for beam in &mut self.beams {
+            if let Some(logits) = beam.logits.take() {
+                tasks.push(Box::new(move || {
+                    beam.failure = beam.find_extensions(&logits, penalties, count).err();
+                }));
+            }
+        }
+        tasks
+    }
+
+    fn advance(
+        &mut self,
+        scheduler: &mut Scheduler,
+        chunks: &mut VecDeque<Chunk>,
+        _stats: &mut DraftStats,
+    ) -> Result<(), Error> {
+        if let Some(error) = self.beams.iter_mut().find_map(|beam| beam.failure.take()) {
+            return Err(error);
+        }
         if self.beams.iter().all(|beam| beam.extensions.is_some()) {
             self.extend(scheduler);
         }

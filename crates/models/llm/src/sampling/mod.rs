@@ -19,6 +19,6 @@ pub use head::Sampled;
 pub use parallel::ParallelSampling;
 pub use penalties::Penalties;
 pub use sampler::Sampler;
-use sampler::logprob;
+pub use sampler::logprob;
 use scores::Scores;
-pub use strategy::Strategy;
+pub use strategy::{Rows, Strategy, Task};

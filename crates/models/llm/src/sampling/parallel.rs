@@ -4,11 +4,11 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Penalties, Sampler, Strategy, logprob};
+use super::{Penalties, Rows, Sampler, Strategy, Task, logprob};
 use crate::output::OutputProcessor;
 use crate::scheduler::{Prediction, Scheduler, SequenceId};
 use crate::structured_output::Constraint;
-use crate::{Chunk, Error, Finish, SamplingParams};
+use crate::{Chunk, DraftStats, Error, Finish, SamplingParams};
 
 pub struct ParallelSampling {
     /// The sequence of the prompt, until its prefill has ended.
@@ -26,6 +26,11 @@ struct Output {
     penalties: Option<Penalties>,
     constraint: Option<Constraint>,
     output_processor: OutputProcessor,
+    /// What the present step has given it.
+    rows: Option<Rows>,
+    /// What it has made of those rows: a chunk for each token, and then perhaps an error.
+    chunks: Vec<Chunk>,
+    failure: Option<Error>,
 }
 
 impl ParallelSampling {
@@ -44,6 +49,9 @@ impl ParallelSampling {
             penalties: penalties.clone(),
             constraint: constraint.cloned(),
             output_processor: output_processor.clone(),
+            rows: None,
+            chunks: Vec::new(),
+            failure: None,
         });
         Self {
             prompt: None,
@@ -72,13 +80,12 @@ impl Strategy for ParallelSampling {
         (!needs_logits).then_some(&output.sampler)
     }
 
-    fn advance(
-        &mut self,
-        sequence: SequenceId,
-        prediction: &Prediction,
-        scheduler: &mut Scheduler,
-        chunks: &mut VecDeque<Chunk>,
-    ) -> Result<(), Error> {
+    fn draft_limit(&self, sequence: SequenceId) -> Option<(&Sampler, usize)> {
+        let output = self.running.get(&sequence)?;
+        Some((&output.sampler, output.tokens_left - 1))
+    }
+
+    fn receive(&mut self, sequence: SequenceId, rows: Rows, scheduler: &mut Scheduler) {
         let mut sequences = vec![sequence];
         if self.prompt.take().is_some() {
             sequences.resize_with(self.unstarted.len(), || scheduler.fork(sequence));
@@ -89,21 +96,77 @@ impl Strategy for ParallelSampling {
             let output = self
                 .running
                 .get_mut(&sequence)
-                .expect("only its own sequences are advanced");
-            let chunk = output.advance(prediction, scheduler.remaining_tokens(sequence) > 0)?;
-            if chunk.finish.is_some() {
-                self.running.remove(&sequence);
-                scheduler.remove(sequence);
-            } else {
-                scheduler.push(sequence, chunk.token_ids[0]);
+                .expect("it receives only its own sequences");
+            output.rows = Some(rows.clone());
+        }
+    }
+
+    fn tasks(&mut self) -> Vec<Task<'_>> {
+        let mut tasks: Vec<Task> = Vec::new();
+        for output in self.running.values_mut() {
+            if let Some(rows) = output.rows.take() {
+                tasks.push(Box::new(move || {
+                    output.failure = output.verify(&rows).err();
+                    output.rows = Some(rows);
+                }));
             }
-            chunks.push_back(chunk);
+        }
+        tasks
+    }
+
+    fn advance(
+        &mut self,
+        scheduler: &mut Scheduler,
+        chunks: &mut VecDeque<Chunk>,
+        stats: &mut DraftStats,
+    ) -> Result<(), Error> {
+        let mut ended = Vec::new();
+        for (&sequence, output) in &mut self.running {
+            let Some(rows) = output.rows.take() else {
+                continue;
+            };
+            let own = std::mem::take(&mut output.chunks);
+            let tokens: Vec<u32> = own.iter().map(|chunk| chunk.token_ids[0]).collect();
+            let has_ended = own.iter().any(|chunk| chunk.finish.is_some());
+            chunks.extend(own);
+            if let Some(error) = output.failure.take() {
+                return Err(error);
+            }
+            *stats += DraftStats {
+                steps: 1,
+                drafted_tokens: rows.draft.len(),
+                accepted_tokens: tokens.len() - 1,
+            };
+            if has_ended {
+                ended.push(sequence);
+            } else {
+                scheduler.extend(sequence, &tokens);
+            }
+        }
+        for sequence in ended {
+            self.running.remove(&sequence);
+            scheduler.remove(sequence);
         }
         Ok(())
     }
 }
 
 impl Output {
+    /// Takes a token from each row, until one differs from the draft: the rows after that follow a
+    /// token that the output does not have.
+    fn verify(&mut self, rows: &Rows) -> Result<(), Error> {
+        for (index, prediction) in rows.predictions.iter().enumerate() {
+            let chunk = self.advance(prediction, index < rows.room)?;
+            let goes_on =
+                chunk.finish.is_none() && rows.draft.get(index) == chunk.token_ids.first();
+            self.chunks.push(chunk);
+            if !goes_on {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     fn sample(&mut self, logits: &[f32]) -> Result<u32, Error> {
         let mut adjusted = Cow::Borrowed(logits);
         if let Some(penalties) = &self.penalties {

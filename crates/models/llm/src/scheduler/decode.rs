@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use super::request::RequestKey;
 use super::schedule::Plan;
-use super::{MAX_SEQUENCES, Scheduler, SequenceId};
+use super::{Scheduler, SequenceId};
 
 /// The sequences of one request that have not been scheduled in this step.
 struct PendingDecode {
@@ -29,7 +29,7 @@ impl Scheduler {
         queue.sort_by_key(|pending| self.requests[&pending.request].last_decode);
 
         let mut queue = VecDeque::from(queue);
-        let mut slots = MAX_SEQUENCES;
+        let mut slots = self.max_sequences();
         while slots > 0
             && let Some(mut pending) = queue.pop_front()
         {

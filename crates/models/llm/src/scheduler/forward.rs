@@ -22,6 +22,7 @@ impl Deref for Logits {
 }
 
 /// What the model gives for the next token of a sequence.
+#[derive(Clone)]
 pub enum Prediction {
     /// The logits, for the host to choose from.
     Logits(Logits),

@@ -70,6 +70,10 @@ impl Scheduler {
         if self.device.is_some() && (1..decoder.len()).contains(&logit_rows.len()) {
             logit_rows.resize(decoder.len(), logit_rows[0]);
         }
+        let has_draft = |scheduled: &Scheduled| self.sequences[&scheduled.id].drafted > 0;
+        if self.device.is_some() && !logit_rows.is_empty() && batch.iter().any(has_draft) {
+            logit_rows.resize(padding::bucket(logit_rows.len()), logit_rows[0]);
+        }
 
         let row_count = logit_rows.len();
         let pages = self.allocator.capacity() + scratch_pages(self.device);

@@ -5,7 +5,7 @@
 //! the prefill token budget (`prefill`) and then the decode slots (`decode`). Each sequence in the
 //! plan gets its pages of the KV cache, from other sequences if need be (`preemption`). The plan
 //! then becomes the input tensors of one run of the model (`inputs`, `forward`), whose sizes are
-//! rounded up on a device (`padding`).
+//! rounded up on a device (`padding`). A sequence may end in draft tokens (`speculation`).
 
 mod decode;
 mod error;
@@ -17,6 +17,7 @@ mod prefill;
 mod request;
 mod schedule;
 mod sequence;
+mod speculation;
 
 use std::collections::BTreeMap;
 
@@ -29,13 +30,6 @@ use sequence::Sequence;
 
 use crate::kv_cache::{KvCache, KvCacheConfig, PageAllocator, PageCopy, PrefixId};
 use crate::sampling::Sampler;
-
-/// The prefill token budget of a step on a CPU: enough to amortize a pass over the weights, and few
-/// enough that the activations fit in L2.
-const PREFILL_TOKENS: usize = 256;
-/// The most sequences that a step decodes, and also the most that it prefills. Each has a row of
-/// logits, and more would be no faster.
-const MAX_SEQUENCES: usize = 128;
 
 /// Runs the step graph on its named inputs and the tensors of the KV cache, and returns its
 /// outputs, the logits first, or an error message. The last argument lists the pages that were
@@ -74,6 +68,8 @@ pub struct Scheduler {
     model_config: ModelConfig,
     forward: Box<Forward>,
     device: Option<DeviceConfig>,
+    /// The threads that run the model on a CPU.
+    threads: usize,
     kv_cache: KvCache,
     /// The copies made in `kv_cache` since the model last ran.
     page_copies: Vec<PageCopy>,
@@ -113,7 +109,14 @@ impl Scheduler {
             model_config,
             forward,
             device,
+            threads: 1,
         })
+    }
+
+    /// Sizes the steps on a CPU for a model that runs on so many threads.
+    #[must_use]
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
     }
 
     /// The config of the model.
@@ -153,20 +156,19 @@ impl Scheduler {
     /// [room](Self::remaining_tokens) for it.
     pub fn push(&mut self, id: SequenceId, token: u32) {
         assert!(self.remaining_tokens(id) > 0, "the sequence has no room");
-        let sequence = self
-            .sequences
-            .get_mut(&id)
-            .expect("the sequence has not been removed");
-        sequence.tokens.push(token);
-        sequence.is_idle = false;
+        self.extend(id, &[token]);
     }
 
     /// How many more tokens a sequence can take before it fills the context or the KV cache.
     pub fn remaining_tokens(&self, id: SequenceId) -> usize {
-        let sequence = &self.sequences[&id];
-        let encoder_pages = sequence.encoder_tokens.len().div_ceil(PAGE_SIZE);
+        self.max_length(id) - self.sequences[&id].tokens.len()
+    }
+
+    /// The length at which a sequence fills the context or the KV cache.
+    pub(crate) fn max_length(&self, id: SequenceId) -> usize {
+        let encoder_pages = self.sequences[&id].encoder_tokens.len().div_ceil(PAGE_SIZE);
         let cache_tokens = (self.allocator.capacity() - encoder_pages) * PAGE_SIZE;
-        self.model_config.context_length.min(cache_tokens) - sequence.tokens.len()
+        self.model_config.context_length.min(cache_tokens)
     }
 
     /// A copy of a sequence, which shares the pages of its computed tokens, copy-on-write.
@@ -197,15 +199,30 @@ impl Scheduler {
         &mut self,
         sampler_of: impl Fn(SequenceId) -> Option<Sampler>,
     ) -> Result<Vec<(SequenceId, Prediction)>, SchedulerError> {
+        let plan = self.plan();
+        self.run(plan, |_| 0, sampler_of)
+    }
+
+    /// Runs the step that [`Self::plan`] has given. `drafted` tells how many draft tokens have been
+    /// [added](Self::add_draft) to a sequence since. Each gives one more prediction.
+    pub(crate) fn run(
+        &mut self,
+        plan: BTreeMap<SequenceId, usize>,
+        drafted: impl Fn(SequenceId) -> usize,
+        sampler_of: impl Fn(SequenceId) -> Option<Sampler>,
+    ) -> Result<Vec<(SequenceId, Prediction)>, SchedulerError> {
         let mut batch = Vec::new();
-        for (id, tokens) in self.plan() {
+        for (id, tokens) in plan {
             let sequence = &self.sequences[&id];
-            let reaches_end = tokens == sequence.uncomputed();
-            let may_sample = reaches_end && self.has_sampling_head() && !sequence.needs_logits;
+            let verified = drafted(id);
+            let reaches_end = tokens + verified == sequence.uncomputed();
+            // The head would need the random numbers of each row before it has sampled the last.
+            let may_sample =
+                reaches_end && verified == 0 && self.has_sampling_head() && !sequence.needs_logits;
             batch.push(Scheduled {
                 id,
-                tokens,
-                logit_rows: usize::from(reaches_end),
+                tokens: tokens + verified,
+                logit_rows: usize::from(reaches_end) + verified,
                 sampler: may_sample.then(|| sampler_of(id)).flatten(),
             });
         }
@@ -313,9 +330,29 @@ impl Scheduler {
             .expect("a request lasts as long as its sequences")
     }
 
+    fn sequence(&mut self, id: SequenceId) -> &mut Sequence {
+        self.sequences
+            .get_mut(&id)
+            .expect("the sequence has not been removed")
+    }
+
+    /// The prefill token budget of a step. On a few cores it is enough to amortize a pass over the
+    /// weights, and few enough that the activations fit in L2. More cores have more L2, and need
+    /// more work between two barriers.
     fn prefill_tokens(&self) -> usize {
-        self.device
-            .map_or(PREFILL_TOKENS, |device| device.prefill_tokens)
+        match self.device {
+            Some(device) => device.prefill_tokens,
+            None => (32 * self.threads.next_power_of_two()).clamp(256, 2048),
+        }
+    }
+
+    /// The most sequences that a step decodes, and also the most that it prefills. Each has a row
+    /// of logits, and more would be no faster.
+    fn max_sequences(&self) -> usize {
+        match self.device {
+            Some(_) => 128,
+            None => (8 * self.threads.next_power_of_two()).clamp(128, 512),
+        }
     }
 
     fn has_sampling_head(&self) -> bool {

@@ -72,7 +72,8 @@ impl Scheduler {
             .release_pages(&mut self.allocator);
     }
 
-    fn allocate(&mut self, id: SequenceId) {
+    /// Gives a sequence the pages that it lacks, which must be available.
+    pub(super) fn allocate(&mut self, id: SequenceId) {
         let sequence = self
             .sequences
             .get_mut(&id)

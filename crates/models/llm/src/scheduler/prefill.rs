@@ -6,14 +6,14 @@
 
 use super::request::RequestKey;
 use super::schedule::Plan;
-use super::{MAX_SEQUENCES, PREFILL_TOKENS, Scheduler, SequenceId};
+use super::{Scheduler, SequenceId};
 
 /// Attention makes a prompt's tokens slower as it goes on. While other requests wait for the step,
 /// a token costs one unit of the budget for each so many tokens before it, up to `MAX_TOKEN_COST`.
 const CONTEXT_PER_TOKEN_COST: usize = 2048;
 const MAX_TOKEN_COST: usize = 4;
 /// A prompt waits for another that is about to put this many of its tokens into the prefix cache.
-const PREFIX_WORTH_WAITING: usize = PREFILL_TOKENS / 2;
+const PREFIX_WORTH_WAITING: usize = 128;
 
 /// The sequences of one request that are in prefill.
 struct PendingPrefill {
@@ -67,7 +67,7 @@ impl Scheduler {
         let active = ids.iter().filter(|id| !self.sequences[id].is_idle);
         for (index, &id) in active.enumerate() {
             let sequence = &self.sequences[&id];
-            if sequence.is_in_prefill() && (index < MAX_SEQUENCES || sequence.has_pages()) {
+            if sequence.is_in_prefill() && (index < self.max_sequences() || sequence.has_pages()) {
                 pending.sequences.push(id);
                 pending.tokens += sequence.uncomputed() + sequence.encoder_tokens.len();
             }
@@ -87,7 +87,7 @@ impl Scheduler {
         let mut is_out_of_pages = false;
         for &id in &pending.sequences {
             let planned = plan.scheduled.get(&id).copied().unwrap_or(0);
-            if *budget == 0 || planned == 0 && plan.scheduled.len() == MAX_SEQUENCES {
+            if *budget == 0 || planned == 0 && plan.scheduled.len() == self.max_sequences() {
                 return;
             }
             let is_new = !self.sequences[&id].has_pages();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{MAX_SEQUENCES, SequenceId};
+use super::SequenceId;
 
 /// Once the oldest request has been left out of this many steps, it is protected from preemption
 /// until it has generated as many tokens. Those tokens amortize the prefill that a preemption may
@@ -34,7 +34,7 @@ impl Request {
         Self {
             last_prefill: now,
             last_decode: now,
-            max_decodes: MAX_SEQUENCES,
+            max_decodes: usize::MAX,
             missed_steps: 0,
             protected_tokens: 0,
         }

@@ -17,7 +17,7 @@ pub(super) struct Plan {
 
 impl Scheduler {
     /// The sequences of the next step, each with its number of tokens. They have their pages.
-    pub(super) fn plan(&mut self) -> BTreeMap<SequenceId, usize> {
+    pub(crate) fn plan(&mut self) -> BTreeMap<SequenceId, usize> {
         let mut plan = self.empty_plan();
         self.requests
             .retain(|request, _| plan.by_request.contains_key(request));

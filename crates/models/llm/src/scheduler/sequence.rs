@@ -10,11 +10,14 @@ pub(super) struct Sequence {
     pub request: RequestKey,
     /// The prompt, and the output so far.
     pub tokens: Vec<u32>,
+    /// How many of the tokens, counted from the last, are a draft.
+    pub drafted: usize,
     /// How many of the tokens have their keys and values in the KV cache.
     pub computed: usize,
     pub page_table: Vec<usize>,
-    /// The prefix that its full pages hold. `None` if it does not use the prefix cache.
+    /// The prefix that its first `prefix_pages` hold. `None` if it does not use the prefix cache.
     pub prefix: Option<PrefixId>,
+    pub prefix_pages: usize,
     /// The input of an encoder, which runs whole in the step that computes the first token.
     pub encoder_tokens: Vec<u32>,
     /// The pages of the cross-attention keys and values.
@@ -29,6 +32,11 @@ impl Sequence {
     /// How many of its tokens have yet to go through the model.
     pub fn uncomputed(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    /// How many of its tokens are not a draft.
+    pub fn confirmed(&self) -> usize {
+        self.tokens.len() - self.drafted
     }
 
     /// False while it waits to be admitted, and again after it has been preempted.
@@ -56,10 +64,10 @@ impl Sequence {
     /// Takes the pages of its longest cached prefix. The last token is always left to compute,
     /// since its logits are needed.
     pub fn reuse_prefix(&mut self, allocator: &mut PageAllocator) {
+        let (full_pages, _) = self.tokens[..self.confirmed() - 1].as_chunks();
         let Some(prefix) = &mut self.prefix else {
             return;
         };
-        let (full_pages, _) = self.tokens[..self.tokens.len() - 1].as_chunks();
         for tokens in full_pages {
             let Some(cached) = allocator.prefix_cache.find(*prefix, tokens) else {
                 break;
@@ -67,6 +75,7 @@ impl Sequence {
             allocator.share(cached.page);
             self.page_table.push(cached.page);
             self.computed += PAGE_SIZE;
+            self.prefix_pages += 1;
             *prefix = cached.prefix;
         }
     }
@@ -85,18 +94,44 @@ impl Sequence {
         self.pages_needed() - held + usize::from(self.copy_on_write_index(allocator).is_some())
     }
 
-    /// Counts `count` more tokens as computed, and puts the pages that they fill into the prefix
-    /// cache.
+    /// Counts `count` more tokens as computed.
     pub fn advance(&mut self, count: usize, allocator: &mut PageAllocator) {
-        if let Some(prefix) = &mut self.prefix {
-            let (full_pages, _) = self.tokens[..self.computed + count].as_chunks();
-            let pages = self.page_table.iter().zip(full_pages);
-            for (&page, tokens) in pages.skip(self.computed / PAGE_SIZE) {
-                *prefix = allocator.prefix_cache.insert(page, *prefix, tokens);
-            }
-        }
         self.computed += count;
         self.is_idle = self.uncomputed() == 0;
+        self.cache_full_pages(allocator);
+    }
+
+    /// Puts `tokens`, at least one, in place of its draft. The last is always left to compute.
+    pub fn extend(&mut self, tokens: &[u32], allocator: &mut PageAllocator) {
+        let start = self.confirmed();
+        let pairs = self.tokens[start..].iter().zip(&tokens[..tokens.len() - 1]);
+        let accepted = pairs
+            .take_while(|(drafted, token)| drafted == token)
+            .count();
+        self.computed = self.computed.min(start + accepted);
+        self.tokens.truncate(start);
+        self.tokens.extend_from_slice(tokens);
+        self.drafted = 0;
+        self.is_idle = false;
+        let pages = self.tokens.len().div_ceil(PAGE_SIZE);
+        for page in self.page_table.drain(pages.min(self.page_table.len())..) {
+            allocator.release(page);
+        }
+        self.cache_full_pages(allocator);
+    }
+
+    /// Puts its new full pages into the prefix cache. A page with draft tokens may yet be
+    /// overwritten, so it stays out.
+    fn cache_full_pages(&mut self, allocator: &mut PageAllocator) {
+        let (full_pages, _) = self.tokens[..self.computed.min(self.confirmed())].as_chunks();
+        let Some(prefix) = &mut self.prefix else {
+            return;
+        };
+        let pages = self.page_table.iter().zip(full_pages);
+        for (&page, tokens) in pages.skip(self.prefix_pages) {
+            *prefix = allocator.prefix_cache.insert(page, *prefix, tokens);
+        }
+        self.prefix_pages = full_pages.len();
     }
 
     /// Releases its pages, so that its tokens will have to be prefilled again.
@@ -108,6 +143,7 @@ impl Sequence {
         self.page_table.clear();
         self.encoder_page_table.clear();
         self.computed = 0;
+        self.prefix_pages = 0;
         if let Some(prefix) = &mut self.prefix {
             *prefix = PrefixId::default();
         }

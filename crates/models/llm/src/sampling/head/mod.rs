@@ -64,6 +64,7 @@ pub struct Draws {
 }
 
 /// The token that the head has sampled for a sequence.
+#[derive(Clone)]
 pub struct Sampled {
     pub(crate) token: u32,
     /// The sequence's sampler, after the random numbers that the token took.
