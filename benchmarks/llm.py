@@ -127,7 +127,8 @@ def prompts(source: Path, job: Job) -> Callable[[], list[int]]:
 def prepare_schwann(source: Path, weights: Format, job: Job, threads: int) -> turns.Work:
     import schwann
 
-    llm, prompt = schwann.LLM(source, weights=weights, threads=threads), prompts(source, job)
+    llm = schwann.LLM(source, weights=weights, threads=threads, draft="none")
+    prompt = prompts(source, job)
 
     def work() -> list[Array]:
         batch = [prompt() for _ in range(job.sequences)]

@@ -40,7 +40,7 @@ def write(model: str, weights: Any, degree: int) -> None:
     import schwann
 
     before = host.status_mb("RssAnon")
-    llm = schwann.LLM(model, weights=weights, tp_degree=degree, threads=2 // degree, cache=False)
+    llm = schwann.LLM(model, weights=weights, tp_degree=degree, threads=2 // degree, cache=False, draft="none")
     grown, times = host.status_mb("RssAnon") - before, []
     for _ in range(3):
         start = time.perf_counter()

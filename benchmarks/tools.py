@@ -61,7 +61,7 @@ def cost_of_profiling(case: Case, rounds: int) -> str:
 def decoding(source: Path, weights: Format) -> tuple[float, float]:
     """The MB that it takes, and its tokens a second."""
     before = host.resident_mb()
-    llm = schwann.LLM(source, weights=weights)
+    llm = schwann.LLM(source, weights=weights, draft="none")
     write = partial(llm.generate, list(range(PROMPT)), temperature=0, ignore_eos=True)
     write(max_tokens=1)
     seconds = [turns.seconds_for(partial(write, max_tokens=tokens)) for _ in range(3) for tokens in [1, 1 + WRITTEN]]

@@ -65,3 +65,30 @@ if not child:
     os._exit(not os.write(writer, draw()))
 assert os.waitpid(child, 0)[1] == 0 and os.read(reader, 1000) != draw()
 """)
+
+
+def test_a_child_that_was_forked_in_the_middle_of_a_step_generates():
+    commands.script(f"""
+import os, signal, threading, schwann
+llm = schwann.LLM("{chat_model.FOLDER}", threads=2)
+answer = lambda: llm.generate("the", max_tokens=20, ignore_eos=True)
+expected, is_busy = answer(), threading.Event()
+def keep_busy():
+    while True:
+        is_busy.set()
+        llm.generate_batch(["the"] * 8, ignore_eos=True)
+threading.Thread(target=keep_busy, daemon=True).start()
+is_busy.wait()
+for _ in range(5):
+    inherited = llm.stream("the", max_tokens=20, ignore_eos=True)
+    child = os.fork()
+    if not child:
+        signal.alarm(120)
+        try:
+            list(inherited)
+        except schwann.Error as error:
+            assert "was forked while another thread" in str(error)
+        os._exit(answer() != expected)
+    assert os.waitpid(child, 0)[1] == 0
+os._exit(0)
+""")

@@ -410,3 +410,13 @@ if os.fork() == 0:
     os._exit(1)
 assert os.wait()[1] == 0
 """)
+
+
+@pytest.mark.parametrize("draft", ["auto", "ngram", chat_model.FOLDER])
+def test_a_device_speculates_only_when_asked(llm, draft):
+    prompts = [chat_model.tokens(5), [7, 8, 9] * 12]
+    on_gpu = schwann.LLM(chat_model.FOLDER, device=GPU, cache_tokens=256, draft=draft)
+    for sampling in [{"temperature": 0}, {"temperature": 0.3, "seed": 1}]:
+        settings = {"max_tokens": 24, "ignore_eos": True, **sampling}
+        assert on_gpu.generate_batch(prompts, **settings) == llm.generate_batch(prompts, **settings)
+    assert (on_gpu.draft_stats().drafted_tokens > 0) == (draft != "auto")

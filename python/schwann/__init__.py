@@ -12,7 +12,7 @@ from importlib import import_module
 from types import ModuleType
 
 from schwann._bench import bench
-from schwann._generation import Chunk, Completion, Decoding, Logprob
+from schwann._generation import Chunk, Completion, Decoding, DraftStats, Logprob
 from schwann._native import LLM, Error, Model, Profiler, Stream, Timeout, TruncationWarning, __version__, compile, load
 from schwann._nvidia import register_libraries
 from schwann._operators import build_operators
@@ -22,6 +22,7 @@ __all__ = [
     "Chunk",
     "Completion",
     "Decoding",
+    "DraftStats",
     "Error",
     "Logprob",
     "Model",

@@ -66,3 +66,19 @@ class Chunk:
     """Set in an output's last chunk."""
     output: int
     """Which of the prompt's outputs it belongs to."""
+
+
+@dataclass(frozen=True)
+class DraftStats:
+    """What speculative decoding has achieved. A beam search is not counted."""
+
+    steps: int
+    """The engine steps that gave an output any tokens, summed over the outputs."""
+    drafted_tokens: int
+    """The draft tokens that the model has verified."""
+    accepted_tokens: int
+    """Those of them that were right, each of which saved a step."""
+    acceptance_rate: float | None
+    """`None` if nothing was drafted."""
+    tokens_per_step: float
+    """It is 1 without speculation."""

@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use schwann::{Decoding, OptionGroup, OptionSpec, OptionType, OptionValue, Options};
+use schwann::{Decoding, OptionSpec, OptionType, OptionValue, Options};
 
 use crate::pointers::{items, path, text};
 use crate::status::{Outcome, bad_argument};
@@ -28,7 +28,7 @@ pub unsafe fn read_for_llm(first: *const SchwannOption, count: usize) -> Outcome
 
 /// Reads the options of a model that runs on tensors, and so has no KV cache.
 pub unsafe fn read_for_model(first: *const SchwannOption, count: usize) -> Outcome<Options> {
-    let specs = Options::specs().filter(|spec| spec.group != OptionGroup::KvCache);
+    let specs = Options::specs().filter(|spec| !spec.group.is_for_llm());
     let mut options = Options::new();
     // SAFETY: the caller vouches for that many.
     for (name, value) in unsafe { read(first, count, specs.collect()) }? {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use schwann::{Decoding, OptionGroup, OptionSpec, OptionType, Options};
+use schwann::{Decoding, OptionSpec, OptionType, Options};
 
 const WIDTH: usize = 120;
 
@@ -41,7 +41,7 @@ fn list<'a>(title: &str, specs: impl Iterator<Item = &'a OptionSpec>) -> String 
 #[test]
 fn the_header_is_current() {
     let mut config = cbindgen::Config::from_file("cbindgen.toml").unwrap();
-    let is_for_llm = |spec: &&OptionSpec| spec.group == OptionGroup::KvCache;
+    let is_for_llm = |spec: &&OptionSpec| spec.group.is_for_llm();
     let opening = config.header.as_mut().unwrap();
     *opening += &list(
         "The options of `schwann_load`, `schwann_load_bytes` and `schwann_llm_load`:",

@@ -40,9 +40,9 @@ pub fn locate(model: &Bound<PyAny>, purpose: Purpose) -> PyResult<PathBuf> {
     Ok(resolved.map_err(|error| signals.explain(error))?.path)
 }
 
-/// The keywords of `compile`: every option but those of a KV cache.
+/// The keywords of `compile`: every option but those of `LLM` alone.
 pub fn options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
-    options_of(keywords, |group| group != OptionGroup::KvCache)
+    options_of(keywords, |group| !group.is_for_llm())
 }
 
 /// The keywords of `load`: the options that change nothing of what was compiled.

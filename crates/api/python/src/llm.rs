@@ -15,8 +15,8 @@ use crate::{arguments, arrays, prompts};
 /// a hub id.
 ///
 /// It takes the options of `compile`. `cache_tokens` is the most tokens in its KV cache, and
-/// `prefix_cache` whether a prompt may reuse the cache of an earlier one. Several threads may use
-/// it at once, and then share batches.
+/// `prefix_cache` whether a prompt may reuse the cache of an earlier one. `draft` chooses
+/// speculative decoding. Several threads may use it at once, and then share batches.
 #[pyclass(frozen, weakref, name = "LLM", module = "schwann")]
 pub struct Llm(schwann::LLM);
 
@@ -27,7 +27,7 @@ impl Llm {
         signature = (model, **options),
         text_signature = "(model, *, device=None, threads=None, cores=None, tp_degree=None, check_nan=None, cache=None, \
                           target=None, auto_cast=None, auto_cast_type=None, weights=None, kv_cache=None, \
-                          cache_tokens=None, prefix_cache=None)"
+                          cache_tokens=None, prefix_cache=None, draft=None)"
     )]
     fn new(model: &Bound<PyAny>, options: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let options = arguments::language_options(options)?;
@@ -114,6 +114,19 @@ impl Llm {
         let logits =
             without_gil(py, || self.0.logits(&tokens, source.as_deref()))?.map_err(failure)?;
         Ok(arrays::to_array(py, "logits", logits)?.into_any())
+    }
+
+    /// What speculative decoding has achieved for all requests so far.
+    fn draft_stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let stats = without_gil(py, || self.0.draft_stats())?.map_err(failure)?;
+        let fields = (
+            stats.steps,
+            stats.drafted_tokens,
+            stats.accepted_tokens,
+            stats.acceptance_rate(),
+            stats.tokens_per_step(),
+        );
+        record(py, "DraftStats", fields.into_pyobject(py)?)
     }
 
     /// The token ids that the model reads for a text or a list of messages.

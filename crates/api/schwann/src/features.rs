@@ -40,6 +40,8 @@ pub(crate) fn check_options(options: &Options) -> Result<(), Cause> {
     let sets_kv_cache = options.cache_tokens.is_some() || options.prefix_cache.is_some();
     let message = if sets_kv_cache && !cfg!(feature = "llm") {
         lacking("llm", "setting `cache_tokens` or `prefix_cache`")
+    } else if options.draft.is_some() && !cfg!(feature = "llm") {
+        lacking("llm", "setting `draft`")
     } else if !options.task_overrides.is_empty() && !cfg!(feature = "tasks") {
         lacking(
             "tasks",

@@ -90,7 +90,9 @@ pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
 use error::Cause;
 pub use error::{Error, ErrorKind};
 #[cfg(feature = "llm")]
-pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
+pub use llm::{
+    Chunk, Completion, Decoding, DraftStats, Finish, LLM, Logprob, Message, Prompt, Stream,
+};
 pub use model::Model;
 pub use options::{OptionGroup, OptionSpec, OptionType, OptionValue, Options};
 pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};

@@ -48,6 +48,7 @@ fn an_option_names_its_feature() {
     let compile = |options| schwann::compile(DIGITS, &options);
     assert_needs("gpu", compile(options().device("gpu")));
     assert_needs("llm", compile(options().cache_tokens(64)));
+    assert_needs("llm", compile(options().draft("ngram")));
     assert_needs("tasks", compile(options().normalize(true)));
     assert_needs("data", options().set("samples", "samples.npz"));
 }

@@ -114,11 +114,11 @@ fn annotations(includes: impl Fn(&OptionSpec) -> bool) -> Vec<String> {
 
 #[test]
 fn the_python_stubs_follow_the_tables() {
-    use OptionGroup::{KvCache, Operators, Placement, Run};
+    use OptionGroup::{Operators, Placement, Run};
     let stubs = read("python/schwann/_native.pyi");
     assert_eq!(
         declarations(between(&stubs, "def compile(", ") ->")),
-        annotations(|spec| spec.group != KvCache)
+        annotations(|spec| !spec.group.is_for_llm())
     );
     assert_eq!(
         declarations(between(&stubs, "def load(\n", ") ->")),
@@ -131,7 +131,7 @@ fn the_python_stubs_follow_the_tables() {
     for line in &llm {
         assert!(all.iter().any(|own| own == line), "{line}");
     }
-    for line in annotations(|spec| spec.group == KvCache) {
+    for line in annotations(|spec| spec.group.is_for_llm()) {
         assert!(llm.contains(&&*line), "{line}");
     }
 

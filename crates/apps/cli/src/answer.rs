@@ -3,20 +3,20 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use schwann::{Chunk, Finish, Stream};
+use schwann::{Chunk, DraftStats, Finish, Stream};
 
 use crate::{table, terminal};
 
 /// Prints what `show` makes of each chunk of one output, and gives all that text; or none if the
 /// reader has left.
-pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<Option<String>> {
+pub fn print(mut stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<Option<String>> {
     let start = Instant::now();
     let prompt_tokens = stream.prompt_tokens();
     let mut text = String::new();
     let mut tokens = 0;
     let mut prefill_time = None;
     let mut finish = None;
-    for chunk in stream {
+    for chunk in &mut stream {
         let chunk = chunk.inspect_err(|_| end_line(&text))?;
         prefill_time.get_or_insert_with(|| start.elapsed());
         tokens += chunk.token_ids.len();
@@ -46,8 +46,9 @@ pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<O
         table::count(prompt_tokens, "token"),
         speed(prompt_tokens, prefill_time)
     );
+    let drafts = drafts(stream.draft_stats());
     terminal::note(&format!(
-        "Read {prefill}, wrote {tokens}{decode_speed}{limit}"
+        "Read {prefill}, wrote {tokens}{decode_speed}{limit}{drafts}"
     ));
     Ok(Some(text))
 }
@@ -61,4 +62,17 @@ fn end_line(text: &str) {
 
 pub fn speed(tokens: usize, time: Duration) -> String {
     format!("{:.1} tokens/s", tokens as f64 / time.as_secs_f64())
+}
+
+/// A clause on speculative decoding, or nothing if there were no drafts.
+pub fn drafts(stats: DraftStats) -> String {
+    let Some(rate) = stats.acceptance_rate() else {
+        return String::new();
+    };
+    format!(
+        "; accepted {:.0}% of {}, for {:.2} tokens a step",
+        100.0 * rate,
+        table::count(stats.drafted_tokens, "draft token"),
+        stats.tokens_per_step()
+    )
 }

@@ -20,11 +20,21 @@ impl Selection for CacheTokens {
     }
 }
 
+pub struct Speculation;
+
+impl Selection for Speculation {
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.group == OptionGroup::Speculation
+    }
+}
+
 #[derive(Args)]
 #[command(mut_arg("model", |model| model.help(LANGUAGE_HELP)))]
 pub struct LanguageArguments {
     #[command(flatten)]
     cache: Flags<CacheTokens>,
+    #[command(flatten)]
+    speculation: Flags<Speculation>,
     #[command(flatten)]
     model: ModelArguments,
 }
@@ -32,6 +42,7 @@ pub struct LanguageArguments {
 impl LanguageArguments {
     pub fn open(&self) -> Result<LLM> {
         let options = self.cache.add_to(self.model.options()?)?;
+        let options = self.speculation.add_to(options)?;
         Ok(LLM::open(&self.model.model, &options)?)
     }
 }

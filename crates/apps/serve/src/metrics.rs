@@ -21,6 +21,8 @@ pub struct Metrics {
     in_progress: Labelled<1, Gauge>,
     input_tokens: Labelled<1, Counter>,
     output_tokens: Labelled<1, Counter>,
+    draft_tokens: Labelled<1, Counter>,
+    accepted_draft_tokens: Labelled<1, Counter>,
     batch_requests: Labelled<1, Histogram>,
 }
 
@@ -29,6 +31,8 @@ pub struct ModelMetrics {
     pub in_progress: Gauge,
     pub input_tokens: Counter,
     pub output_tokens: Counter,
+    pub draft_tokens: Counter,
+    pub accepted_draft_tokens: Counter,
     pub batch_requests: Histogram,
 }
 
@@ -70,6 +74,18 @@ impl Metrics {
                 Family::default(),
             ),
             output_tokens: add(all, "output_tokens", "Tokens generated", Family::default()),
+            draft_tokens: add(
+                all,
+                "draft_tokens",
+                "Draft tokens that speculative decoding verified",
+                Family::default(),
+            ),
+            accepted_draft_tokens: add(
+                all,
+                "accepted_draft_tokens",
+                "Draft tokens that were right",
+                Family::default(),
+            ),
             batch_requests: add(
                 all,
                 "batch_requests",
@@ -86,6 +102,8 @@ impl Metrics {
             in_progress: self.in_progress.get_or_create_owned(&labels),
             input_tokens: self.input_tokens.get_or_create_owned(&labels),
             output_tokens: self.output_tokens.get_or_create_owned(&labels),
+            draft_tokens: self.draft_tokens.get_or_create_owned(&labels),
+            accepted_draft_tokens: self.accepted_draft_tokens.get_or_create_owned(&labels),
             batch_requests: self.batch_requests.get_or_create_owned(&labels),
         }
     }

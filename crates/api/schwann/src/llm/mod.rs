@@ -2,18 +2,20 @@
 
 mod decoding;
 pub(crate) mod device;
+mod draft;
+mod engines;
 pub(crate) mod kv_cache;
 pub(crate) mod model;
 mod stream;
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
 
 pub use decoding::Decoding;
-use model::Language;
-pub use schwann_llm::{Chunk, Completion, Finish, Logprob, Message, Prompt};
-use schwann_llm::{Engine, Error as Failure, SchedulerError};
+use draft::{DraftChoice, DraftSource};
+use engines::Engines;
+pub use schwann_llm::{Chunk, Completion, DraftStats, Finish, Logprob, Message, Prompt};
+use schwann_llm::{Error as Failure, SchedulerError};
 pub use stream::Stream;
 
 use crate::error::Cause;
@@ -36,30 +38,33 @@ use crate::{Error, ErrorKind, Model, Options, Tensor};
 /// # Ok::<(), schwann::Error>(())
 /// ```
 pub struct LLM {
-    pub(crate) model: Arc<Model>,
-    engine: Engine,
+    engines: Engines,
 }
 
 impl LLM {
     /// Fails if the model's artifact has been overwritten in place, as [`Model::check_file`] does.
     pub fn check_file(&self) -> Result<(), Error> {
-        self.model.check_file()
+        if let DraftSource::Model(draft) = &self.engines.draft {
+            draft.check_file()?;
+        }
+        self.engines.model.check_file()
     }
 
     /// Compiles a Hugging Face checkpoint folder, a GGUF file or a [hub id](crate::hub), or opens
     /// an artifact that was made of one.
     pub fn open(model: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         options.validate()?;
+        // A wrong name is refused before the long work.
+        DraftChoice::of(options)?;
         let path = hub::resolve(model, Purpose::Generation)?.path;
         Self::new(crate::compile(path, options)?, options)
     }
 
-    /// Gives a compiled language model its cache, for which alone `options` count here.
+    /// Gives a compiled language model its cache and its drafter, for which alone `options` count
+    /// here. A draft model runs on the device and the cores that they name.
     pub fn new(model: Model, options: &Options) -> Result<Self, Error> {
-        let Language { model, scheduler } = model::open(model, options)?;
         Ok(Self {
-            model,
-            engine: Engine::new(scheduler).map_err(failed)?,
+            engines: Engines::new(model, options)?,
         })
     }
 
@@ -89,7 +94,8 @@ impl LLM {
     /// Answers piece by piece. A prompt or a setting that cannot be used is refused at once.
     pub fn stream(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Stream, Error> {
         Ok(Stream(
-            self.engine
+            self.engines
+                .current()?
                 .stream(prompt.into(), &decoding.0)
                 .map_err(failed)?,
         ))
@@ -104,7 +110,8 @@ impl LLM {
         decoding: &Decoding,
     ) -> Result<Stream, Error> {
         Ok(Stream(
-            self.engine
+            self.engines
+                .current()?
                 .stream_batch(prompts.into_iter().map(Into::into), &decoding.0)
                 .map_err(failed)?,
         ))
@@ -114,38 +121,50 @@ impl LLM {
     /// generate. An encoder-decoder model needs a `source`, and `tokens` then feed its decoder,
     /// from its start token on.
     pub fn logits(&self, tokens: &[u32], source: Option<&[u32]>) -> Result<Tensor, Error> {
-        let logits = self.engine.logits(source, tokens).map_err(failed)?;
+        let logits = self
+            .engines
+            .current()?
+            .logits(source, tokens)
+            .map_err(failed)?;
         Tensor::new(
-            &[tokens.len(), self.engine.model_config().vocab_size],
+            &[tokens.len(), self.engines.any().model_config().vocab_size],
             logits,
         )
     }
 
+    /// What [speculative decoding](Options::draft) has achieved for all requests so far.
+    pub fn draft_stats(&self) -> Result<DraftStats, Error> {
+        Ok(self.engines.current()?.draft_stats().map_err(failed)?)
+    }
+
     /// The tokens that the model reads for `prompt`.
     pub fn tokenize(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>, Error> {
-        Ok(self.engine.tokenize(prompt.into()).map_err(failed)?)
+        Ok(self.engines.any().tokenize(prompt.into()).map_err(failed)?)
     }
 
     /// The text of `tokens`, without the special ones.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
-        Ok(self.engine.detokenize(tokens).map_err(failed)?)
+        Ok(self.engines.any().detokenize(tokens).map_err(failed)?)
     }
 
     /// What one token stands for, which may be part of a character. A special token gives its name.
     pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>, Error> {
-        Ok(self.engine.token_bytes(token).map_err(failed)?)
+        Ok(self.engines.any().token_bytes(token).map_err(failed)?)
     }
 
     /// Writes one artifact, with the tokenizer and the chat template in it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.model.save(path)
+        self.engines.model.save(path)
     }
 }
 
 impl fmt::Debug for LLM {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LLM")
-            .field("architecture", &self.engine.model_config().architecture)
+            .field(
+                "architecture",
+                &self.engines.any().model_config().architecture,
+            )
             .finish_non_exhaustive()
     }
 }
@@ -157,9 +176,9 @@ fn failed(failure: Failure) -> Cause {
 fn kind_of(failure: &Failure) -> ErrorKind {
     use Failure::*;
     match failure {
-        Setting { .. } | Conflict(..) | Schema(_) => ErrorKind::Option,
+        Setting { .. } | Conflict(..) | Schema(_) | DraftModel(_) => ErrorKind::Option,
         Tokenizer(_) | NotFinite | Broken | Scheduler(SchedulerError::Run(_)) => ErrorKind::Model,
-        Scheduler(SchedulerError::OutOfMemory(_)) => ErrorKind::System,
+        Forked | Scheduler(SchedulerError::OutOfMemory(_)) => ErrorKind::System,
         FarBeyondContext { .. }
         | Scheduler(SchedulerError::BeyondContext { .. } | SchedulerError::BeyondCache { .. }) => {
             ErrorKind::TooLong

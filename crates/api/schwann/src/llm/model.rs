@@ -11,7 +11,7 @@ use schwann_compiler::WeightFormat;
 use schwann_ir::{DType, Dim, Graph, Op, Sizes};
 use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
 use schwann_runtime::counters::MemoryCategory;
-use schwann_runtime::{Device, ExecutionContext, Mirror, RunControl};
+use schwann_runtime::{Device, ExecutionContext, Mirror, RunControl, Store};
 
 use super::device::device_config;
 use crate::error::Cause;
@@ -19,15 +19,8 @@ use crate::language::{MODEL_CONFIG, default_precision};
 use crate::tensor_parallel::Paging;
 use crate::{Error, ErrorKind, Model, Options, Tensor, Value};
 
-/// A compiled language model, and the scheduler that batches tokens for it.
-pub(crate) struct Language {
-    pub model: Arc<Model>,
-    pub scheduler: Scheduler,
-}
-
-/// Allocates the KV cache of `model`, and makes the scheduler that runs its forward pass.
-pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
-    let model = Arc::new(model);
+/// Allocates a KV cache for `model`, and makes the scheduler that runs its forward pass.
+pub(super) fn scheduler(model: &Arc<Model>, options: &Options) -> Result<Scheduler, Error> {
     let config = model
         .definition
         .metadata
@@ -42,7 +35,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             return Err(Cause::of_kind(ErrorKind::Option, message).into());
         }
         Some(tokens) => tokens,
-        None => default_cache_tokens(&config, page_bytes(&whole), model.context.device.as_deref()),
+        None => default_cache_tokens(model, &config, page_bytes(&whole)),
     };
     let shared = model.usual.sharded.as_ref();
     let states = shared
@@ -127,11 +120,19 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .map(|(_, tensor)| tensor.0.clone())
             .collect())
     };
-    Ok(Language {
-        scheduler: Scheduler::new(config, Box::new(forward), &cache, device_config(&model))
-            .map_err(|error| Cause::of_kind(ErrorKind::System, error))?,
-        model,
-    })
+    let scheduler = Scheduler::new(config, Box::new(forward), &cache, device_config(model))
+        .map_err(|error| Cause::of_kind(ErrorKind::System, error))?;
+    Ok(scheduler.with_threads(thread_count(model)))
+}
+
+/// The number of tensor-parallel ranks that share the model.
+pub(super) fn rank_count(model: &Model) -> usize {
+    model.context.rank.as_ref().map_or(1, |rank| rank.count())
+}
+
+/// The threads of all its ranks.
+fn thread_count(model: &Model) -> usize {
+    model.context.threads() * rank_count(model)
 }
 
 /// The type of the KV cache, unless the checkpoint decides. Quantized weights get `bfloat16`, whose
@@ -189,22 +190,34 @@ pub(crate) fn page_bytes(states: &[KvTensorSize]) -> usize {
 }
 
 /// Room for several whole contexts, as far as a bounded amount of memory allows.
-fn default_cache_tokens(
-    config: &ModelConfig,
-    page_bytes: usize,
-    device: Option<&dyn Device>,
-) -> usize {
+fn default_cache_tokens(model: &Model, config: &ModelConfig, page_bytes: usize) -> usize {
     const CONTEXTS: usize = 16;
     const MIN_TOKENS: usize = 8192;
-    let bytes = match device.map(Device::memory) {
-        None => 2 << 30,
-        // A GPU commits all of it at once, and activations and other models need room too.
-        Some(Some(memory)) => memory.free / 4,
-        Some(None) => 512 << 20,
+    // Activations and other models need room too. A GPU commits all of the cache at once, and on a
+    // CPU the prefix cache fills it in time.
+    let (bytes, contexts) = match model.context.device.as_deref().map(Device::memory) {
+        None => {
+            let weights = Store::bytes_read(model.usual.executable.plan()).total();
+            let spare = memory_limit().saturating_sub(weights * rank_count(model));
+            (spare / 4, CONTEXTS.max(thread_count(model)))
+        }
+        Some(Some(memory)) => (memory.free / 4, CONTEXTS),
+        Some(None) => (512 << 20, CONTEXTS),
     };
     let fitting = bytes / page_bytes.max(1) * PAGE_SIZE;
-    let useful = config.context_length.saturating_mul(CONTEXTS);
+    let useful = config.context_length.saturating_mul(contexts);
     fitting.max(MIN_TOKENS).min(useful.max(2 * PAGE_SIZE))
+}
+
+/// The memory of the machine, or the limit of this process's container if that is lower.
+fn memory_limit() -> usize {
+    const CGROUP_LIMITS: [&str; 2] = [
+        "/sys/fs/cgroup/memory.max",
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+    ];
+    let read = |path| std::fs::read_to_string(path).ok()?.trim().parse().ok();
+    let limits = CGROUP_LIMITS.into_iter().filter_map(read);
+    limits.fold(crate::system::memory().total_bytes, u64::min) as usize
 }
 
 pub(crate) fn not_language() -> Cause {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::failed;
-use super::{Chunk, Completion};
+use super::{Chunk, Completion, DraftStats};
 use crate::Error;
 
 /// The chunks of an answer. Waiting for one runs the model, for its other streams too. Dropping it
@@ -14,6 +14,11 @@ impl Stream {
     /// The length of the prompt, or of all prompts together.
     pub fn prompt_tokens(&self) -> usize {
         self.0.prompt_tokens()
+    }
+
+    /// What [speculative decoding](crate::Options::draft) has achieved for this answer so far.
+    pub fn draft_stats(&self) -> DraftStats {
+        self.0.draft_stats()
     }
 
     pub(super) fn complete(self) -> Result<Completion, Error> {

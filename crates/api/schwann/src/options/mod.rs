@@ -44,6 +44,7 @@ pub struct Options {
     pub(crate) task_overrides: Overrides,
     pub(crate) cache_tokens: Option<usize>,
     pub(crate) prefix_cache: Option<bool>,
+    pub(crate) draft: Option<PathBuf>,
     /// The weights of other models, which this model shares where it has equal ones.
     pub(crate) siblings: Vec<Store>,
     /// The names that could not be parsed. A builder method cannot fail, so they are reported when
@@ -276,9 +277,8 @@ option_table! {
     /// On a CPU only the tokens in use cost memory. A GPU holds them all from the start.
     #[option(
         cache_tokens: Integer, KvCache, "N",
-        default = "16 whole contexts, within 2 GiB (on CUDA a quarter of the free memory, and on \
-                   other GPUs 512 MiB) or 8,192 tokens if that is \
-                   more"
+        default = "16 whole contexts or one for each thread, within a quarter of the memory that \
+                   the weights leave (512 MiB on a GPU without CUDA) or 8,192 tokens if that is more"
     )]
     pub fn cache_tokens(mut self, tokens: usize) -> Self {
         self.cache_tokens = Some(tokens);
@@ -291,6 +291,17 @@ option_table! {
     #[option(prefix_cache: Bool(Some(true)), KvCache, "BOOL")]
     pub fn prefix_cache(mut self, is_on: bool) -> Self {
         self.prefix_cache = Some(is_on);
+        self
+    }
+
+    /// Speculative decoding, which changes no answer: auto, none, ngram, or a smaller language
+    /// model with the same vocabulary.
+    ///
+    /// `ngram` guesses that the prompt or the answer repeats. `auto` is `ngram` on a CPU, and
+    /// `none` on a GPU. A model is a path or a hub id.
+    #[option(draft: Path, Speculation, "DRAFTER", default = "auto")]
+    pub fn draft(mut self, drafter: impl Into<PathBuf>) -> Self {
+        self.draft = Some(drafter.into());
         self
     }
 }
@@ -375,6 +386,7 @@ impl Options {
             skips_cache: _,
             cache_tokens: _,
             prefix_cache: _,
+            draft: _,
             siblings: _,
             unknown_choices: _,
         } = self;

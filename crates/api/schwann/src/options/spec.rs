@@ -62,6 +62,15 @@ pub enum OptionGroup {
     Constraint,
     /// How many outputs are generated, and what is reported of them.
     Outputs,
+    /// A language model's speculative decoding.
+    Speculation,
+}
+
+impl OptionGroup {
+    /// Whether only opening a language model follows the options of this group.
+    pub fn is_for_llm(self) -> bool {
+        matches!(self, Self::KvCache | Self::Speculation)
+    }
 }
 
 /// The values that an option takes.

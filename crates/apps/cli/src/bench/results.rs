@@ -65,6 +65,33 @@ pub fn best(results: &[Measurement], max_latency: Option<f64>) -> Option<usize> 
         .map(|(index, _)| index)
 }
 
+/// The paragraphs for one or more `results`. What is the same in all of them is said once, after
+/// `fields`, and the rest goes into a table.
+pub fn tabulate<'a>(
+    mut fields: Vec<(&'a str, String)>,
+    results: &[Vec<(&'a str, String)>],
+) -> Vec<Vec<String>> {
+    let mut headings = Vec::new();
+    let mut rows = vec![Vec::new(); results.len()];
+    for (column, field) in results[0].iter().enumerate() {
+        if results.iter().all(|result| result[column] == *field) {
+            fields.push(field.clone());
+            continue;
+        }
+        headings.push(field.0.to_string());
+        for (row, result) in rows.iter_mut().zip(results) {
+            row.push(result[column].1.clone());
+        }
+    }
+
+    let mut parts = vec![table::fields(fields)];
+    if results.len() > 1 {
+        let mut columns = Columns::new(vec![Align::Right; headings.len()]);
+        parts.push(columns.lay_out([headings].into_iter().chain(rows)));
+    }
+    parts
+}
+
 impl BenchReport<'_> {
     /// The results, with a column for each accuracy score.
     pub fn csv(&self) -> String {
@@ -80,7 +107,6 @@ impl BenchReport<'_> {
         schwann::text::csv(&rows)
     }
 
-    /// What is the same in all results is said once, and the rest goes into a table.
     pub fn lines(&self) -> Vec<String> {
         let mut fields: Vec<_> = self.inputs.fields().collect();
         fields.push(("device", self.device.clone()));
@@ -89,24 +115,7 @@ impl BenchReport<'_> {
             fields.push(("machine", roofline.to_string()));
         }
         let results: Vec<_> = self.results.iter().map(Measurement::fields).collect();
-        let mut headings = Vec::new();
-        let mut rows = vec![Vec::new(); results.len()];
-        for (column, field) in results[0].iter().enumerate() {
-            if results.iter().all(|result| result[column] == *field) {
-                fields.push(field.clone());
-                continue;
-            }
-            headings.push(field.0.to_string());
-            for (row, result) in rows.iter_mut().zip(&results) {
-                row.push(result[column].1.clone());
-            }
-        }
-
-        let mut parts = vec![table::fields(fields)];
-        if results.len() > 1 {
-            let mut columns = Columns::new(vec![Align::Right; headings.len()]);
-            parts.push(columns.lay_out([headings].into_iter().chain(rows)));
-        }
+        let mut parts = tabulate(fields, &results);
         if results.len() > 1 || self.max_latency_seconds.is_some() {
             parts.push(vec![self.verdict()]);
         }

@@ -24,15 +24,19 @@ pub enum Parameter {
     Stages,
     Workers,
     Batch,
+    Context,
+    Clients,
 }
 
 impl Parameter {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 7] = [
         Self::Threads,
         Self::Replicas,
         Self::Stages,
         Self::Workers,
         Self::Batch,
+        Self::Context,
+        Self::Clients,
     ];
 
     fn name(self) -> &'static str {
@@ -42,6 +46,16 @@ impl Parameter {
             Self::Stages => "stages",
             Self::Workers => "workers",
             Self::Batch => "batch",
+            Self::Context => "context",
+            Self::Clients => "clients",
+        }
+    }
+
+    fn applies(self, is_language_model: bool) -> bool {
+        match self {
+            Self::Threads => true,
+            Self::Replicas | Self::Stages | Self::Workers | Self::Batch => !is_language_model,
+            Self::Context | Self::Clients => is_language_model,
         }
     }
 }
@@ -54,6 +68,8 @@ pub struct Setting {
     stages: Option<usize>,
     pub workers: Option<usize>,
     pub batch: Option<usize>,
+    pub context: Option<usize>,
+    pub clients: Option<usize>,
 }
 
 /// All combinations of some axes.
@@ -118,6 +134,26 @@ impl Sweep {
         Ok(sweep)
     }
 
+    /// Fails if an axis means nothing for this kind of model.
+    pub fn check(&self, is_language_model: bool) -> Result<()> {
+        let mut setting = self.settings[0];
+        let (own, others): (Vec<_>, Vec<_>) = Parameter::ALL
+            .into_iter()
+            .partition(|parameter| parameter.applies(is_language_model));
+        let choices: Vec<_> = own.into_iter().map(Parameter::name).collect();
+        for parameter in others {
+            ensure!(
+                setting.value_mut(parameter).is_none(),
+                UsageError(format!(
+                    "this model has no `{}` to sweep; choose among {} and precision",
+                    parameter.name(),
+                    choices.join(", ")
+                ))
+            );
+        }
+        Ok(())
+    }
+
     fn vary(&mut self, parameter: Parameter, counts: &[usize]) {
         for mut setting in std::mem::take(&mut self.settings) {
             for &count in counts {
@@ -143,6 +179,8 @@ impl Setting {
             Parameter::Stages => &mut self.stages,
             Parameter::Workers => &mut self.workers,
             Parameter::Batch => &mut self.batch,
+            Parameter::Context => &mut self.context,
+            Parameter::Clients => &mut self.clients,
         }
     }
 

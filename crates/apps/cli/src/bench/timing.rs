@@ -10,7 +10,10 @@ use anyhow::{Context, Result};
 #[derive(Clone, Copy)]
 pub enum StopAfter {
     Time(Duration),
+    /// So many runs of all workers together.
     Runs(usize),
+    /// So many runs of each worker.
+    RunsEach(usize),
 }
 
 /// The times of one or more runs.
@@ -30,10 +33,12 @@ struct Measuring {
 }
 
 impl Measuring {
-    fn may_begin_run(&self) -> bool {
+    /// `own_runs` are those that the calling worker has made.
+    fn may_begin_run(&self, own_runs: usize) -> bool {
         let earlier_runs = self.runs_begun.fetch_add(1, Ordering::Relaxed);
         let is_due = match self.stop {
             StopAfter::Runs(runs) => earlier_runs < runs,
+            StopAfter::RunsEach(runs) => own_runs < runs,
             StopAfter::Time(time) => earlier_runs == 0 || self.start.elapsed() < time,
         };
         is_due && !self.has_failed.load(Ordering::Relaxed)
@@ -42,7 +47,7 @@ impl Measuring {
     /// One worker's loop, which gives the seconds of each of its runs.
     fn work(&self, run: impl Fn() -> Result<()>) -> Result<Vec<f64>> {
         let mut times = Vec::new();
-        while self.may_begin_run() {
+        while self.may_begin_run(times.len()) {
             let start = Instant::now();
             run().inspect_err(|_| self.has_failed.store(true, Ordering::Relaxed))?;
             times.push(start.elapsed().as_secs_f64());
@@ -85,8 +90,13 @@ impl Timings {
         self.sorted.len()
     }
 
-    /// A percentile in seconds, by nearest rank, so that it is a time that was really seen.
+    /// A percentile in seconds.
     pub fn percentile(&self, percent: usize) -> f64 {
-        self.sorted[(self.runs() * percent).div_ceil(100).max(1) - 1]
+        percentile(&self.sorted, percent)
     }
+}
+
+/// A percentile of one or more values, by nearest rank, so that it is one that was really seen.
+pub fn percentile(sorted: &[f64], percent: usize) -> f64 {
+    sorted[(sorted.len() * percent).div_ceil(100).max(1) - 1]
 }

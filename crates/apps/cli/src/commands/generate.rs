@@ -44,6 +44,8 @@ pub struct Generate {
 struct GenerationReport<'a> {
     prompt_tokens: usize,
     seconds: f64,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
     outputs: Vec<Output<'a>>,
 }
 
@@ -99,6 +101,7 @@ impl Generate {
         let start = Instant::now();
         let first = llm.generate(self.prompt(), decoding)?;
         let time = start.elapsed();
+        let stats = llm.draft_stats()?;
         let prompt_tokens = first.prompt_tokens;
         let outputs: Vec<_> = [&first]
             .into_iter()
@@ -110,6 +113,8 @@ impl Generate {
             terminal::print(&table::json(&GenerationReport {
                 prompt_tokens,
                 seconds: time.as_secs_f64(),
+                drafted_tokens: stats.drafted_tokens,
+                accepted_tokens: stats.accepted_tokens,
                 outputs,
             })?)?;
         } else {
@@ -121,8 +126,9 @@ impl Generate {
         }
         let read = table::count(prompt_tokens, "token");
         let speed = answer::speed(tokens, time);
+        let drafts = answer::drafts(stats);
         terminal::note(&format!(
-            "Read {read} and wrote {tokens}, at {speed} in all"
+            "Read {read} and wrote {tokens}, at {speed} in all{drafts}"
         ));
         Ok(())
     }

@@ -101,7 +101,7 @@ impl Profile {
     }
 
     fn profile_generation(&self, model: Model) -> Result<schwann::Profile> {
-        let llm = LLM::new(model, &Options::new().prefix_cache(false))?;
+        let llm = LLM::new(model, &Options::new().prefix_cache(false).draft("none"))?;
         let length = self
             .prompt_tokens
             .map_or(DEFAULT_PROMPT_TOKENS, |tokens| tokens as usize);

@@ -12,7 +12,7 @@ use schwann::{LLM, Options, Task};
 use schwann_serve::{Engine, NamedModel, Server, Settings, Sites};
 
 use crate::arguments::ModelArguments;
-use crate::decoding::CacheTokens;
+use crate::decoding::{CacheTokens, Speculation};
 use crate::flags::Flags;
 use crate::running::parse_seconds;
 use crate::{UsageError, terminal};
@@ -37,6 +37,8 @@ pub struct Serve {
     others: Vec<PathBuf>,
     #[command(flatten)]
     cache: Flags<CacheTokens>,
+    #[command(flatten)]
+    speculation: Flags<Speculation>,
     #[command(flatten)]
     first: ModelArguments,
     #[command(flatten)]
@@ -111,6 +113,7 @@ impl Serve {
         let mut options = Vec::new();
         for index in 0..sources.len() {
             let own = self.first.options_among(index, sources.len())?;
+            let own = self.speculation.add_to(own)?;
             options.push(self.cache.add_to(own.dynamic_batch(true))?);
         }
         let job = self.first.job()?;
@@ -131,6 +134,7 @@ impl Serve {
         let ServerArguments { host, port, .. } = &self.server;
         let has_key = settings.api_key.is_some();
         let limits_cache = self.cache.has("cache_tokens");
+        let names_draft = self.speculation.has("draft");
         let server = Server::bind(host, *port, settings)
             .map_err(|error| cannot_listen(host, *port, &error))?;
         let address = server.address()?;
@@ -152,6 +156,10 @@ impl Serve {
             ensure!(
                 generates || !limits_cache,
                 UsageError("`--cache-tokens` is for language models".into())
+            );
+            ensure!(
+                generates || !names_draft,
+                UsageError("`--draft` is for language models".into())
             );
             let names: Vec<_> = named_models
                 .iter()

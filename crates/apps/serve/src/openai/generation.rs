@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use schwann::{Chunk, Decoding, LLM, Prompt};
+use schwann::{Chunk, Decoding, DraftStats, LLM, Prompt};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
@@ -45,13 +45,15 @@ pub struct Token {
 pub struct Generation {
     pub prompt_tokens: usize,
     pub choices: usize,
+    /// Of all choices, up to the last delta.
+    pub draft_stats: DraftStats,
     unfinished: usize,
     events: Receiver<Result<Event, ApiError>>,
 }
 
 enum Event {
     Accepted { prompt_tokens: usize },
-    Delta(Delta),
+    Delta(Delta, DraftStats),
 }
 
 impl Generation {
@@ -71,6 +73,7 @@ impl Generation {
             Some(Event::Accepted { prompt_tokens }) => Ok(Self {
                 prompt_tokens,
                 choices,
+                draft_stats: DraftStats::default(),
                 unfinished: choices,
                 events,
             }),
@@ -81,7 +84,8 @@ impl Generation {
     /// The next delta. None once all choices are finished and the request has left the queue.
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
         match self.events.recv().await.transpose()? {
-            Some(Event::Delta(delta)) => {
+            Some(Event::Delta(delta, draft_stats)) => {
+                self.draft_stats = draft_stats;
                 self.unfinished -= usize::from(delta.finish.is_some());
                 Ok(Some(delta))
             }
@@ -126,7 +130,7 @@ fn generate(
         .as_ref()
         .is_some_and(|allowed_tools| !allowed_tools.is_constrained);
     let chat = may_reason.then(|| request.prompts[0].clone());
-    let stream = llm.stream_batch(request.prompts, &decoding)?;
+    let mut stream = llm.stream_batch(request.prompts, &decoding)?;
     // Only now is it known not to be too long to tokenize.
     let is_reasoning = chat.map_or(Ok(false), |chat| ends_in_reasoning(llm, chat))?;
     drop(permit);
@@ -139,10 +143,17 @@ fn generate(
     send(Event::Accepted {
         prompt_tokens: stream.prompt_tokens(),
     });
-    for chunk in stream {
+    let mut counted = DraftStats::default();
+    while let Some(chunk) = stream.next() {
         let chunk = chunk?;
         metrics.output_tokens.inc_by(chunk.token_ids.len() as u64);
-        send(Event::Delta(processor.process(chunk)?));
+        let stats = stream.draft_stats();
+        let drafted = stats.drafted_tokens - counted.drafted_tokens;
+        let accepted = stats.accepted_tokens - counted.accepted_tokens;
+        metrics.draft_tokens.inc_by(drafted as u64);
+        metrics.accepted_draft_tokens.inc_by(accepted as u64);
+        counted = stats;
+        send(Event::Delta(processor.process(chunk)?, stats));
     }
     Ok(())
 }

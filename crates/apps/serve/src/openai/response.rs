@@ -177,10 +177,15 @@ impl<F: ChoiceFormat> Responder<F> {
 
     fn usage(&self) -> Value {
         let prompt = self.generation.prompt_tokens;
+        let drafts = self.generation.draft_stats;
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": self.tokens,
             "total_tokens": prompt + self.tokens,
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": drafts.accepted_tokens,
+                "rejected_prediction_tokens": drafts.drafted_tokens - drafts.accepted_tokens,
+            },
         })
     }
 }
