@@ -111,3 +111,12 @@ def test_only_language_models_take_a_draft(perceptron):
         schwann.compile(perceptron, draft="ngram")
     result = commands.execute("serve", perceptron, "--port", 0, "--draft", "ngram")
     assert result.returncode == 2 and "`--draft` is for language models" in result.stderr
+
+
+def test_a_profile_counts_verifying_as_decode():
+    llm = schwann.LLM(FOLDER, draft="ngram")
+    with schwann.Profiler() as profiler:
+        llm.generate([7, 8, 9] * 30, **LONG)
+    sections = profiler.report["sections"]
+    assert llm.draft_stats().drafted_tokens > 0
+    assert sum(section["runs"] for section in sections if section["phase"] == "prefill") == 1

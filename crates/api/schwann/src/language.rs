@@ -1,7 +1,7 @@
 //! What every compiled model is asked about being a language model. The module `llm` runs one.
 
 use schwann_artifact::Definition;
-use schwann_checkpoint::graph_inputs::{DECODER, ENCODER};
+use schwann_checkpoint::graph_inputs::{DECODER, ENCODER, LOGIT_ROWS};
 use schwann_compiler::{Format, Precision};
 use schwann_runtime::Placed;
 
@@ -58,8 +58,10 @@ impl KvCacheType {
 }
 
 /// The name that profiles give a run of `model` on `inputs`: `prefill`, `decode`, or `run` if it is
-/// not a language model.
+/// not a language model. A step that verifies drafts counts as `decode`.
 pub(crate) fn phase(model: &Model, inputs: &[Placed]) -> &'static str {
+    /// With logits for more tokens than a draft has, the caller has asked for those of a prompt.
+    const MAX_DECODE_TOKENS: usize = 16;
     let rows = |name: &str| {
         let index = model
             .inputs
@@ -68,12 +70,15 @@ pub(crate) fn phase(model: &Model, inputs: &[Placed]) -> &'static str {
             .filter(|_| !model.state.is_empty())?;
         inputs[index].shape()?.first().copied()
     };
-    match rows(DECODER.tokens).zip(rows(DECODER.page_table)) {
-        Some((tokens, sequences)) if tokens + rows(ENCODER.tokens).unwrap_or(0) > sequences => {
-            "prefill"
-        }
-        Some(_) => "decode",
-        None => "run",
+    let Some((tokens, sequences)) = rows(DECODER.tokens).zip(rows(DECODER.page_table)) else {
+        return "run";
+    };
+    let logit_rows = rows(LOGIT_ROWS).unwrap_or(0);
+    let decode_tokens = logit_rows.clamp(sequences, sequences * MAX_DECODE_TOKENS);
+    if tokens + rows(ENCODER.tokens).unwrap_or(0) > decode_tokens {
+        "prefill"
+    } else {
+        "decode"
     }
 }
 
