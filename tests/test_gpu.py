@@ -93,6 +93,16 @@ def test_decoding_reads_narrow_weights_as_they_are(weights, kernel):
     assert kernel in kernels_of(lambda: on_gpu.generate([5], max_tokens=3, ignore_eos=True))
 
 
+def test_an_int8_cache_stays_on_the_device():
+    llama = CHECKPOINTS / "llama3"
+    on_cpu, on_gpu = (schwann.LLM(llama, device=device, kv_cache="int8") for device in ["cpu", GPU])
+    assert error(on_gpu.logits(IDS["tokens"]), on_cpu.logits(IDS["tokens"])) < 3e-3
+    greedy = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    assert on_gpu.generate(IDS["tokens"], **greedy).token_ids == on_cpu.generate(IDS["tokens"], **greedy).token_ids
+    # The CPU would compute these with kernels of their own.
+    assert not {"hadamard", "quantize_rows"} & kernels_of(lambda: on_gpu.logits(IDS["tokens"]))
+
+
 def test_beams_share_and_copy_pages_on_the_device(llm):
     on_gpu, settings = schwann.LLM(chat_model.FOLDER, device=GPU), {"beams": 3, "max_tokens": 24, "ignore_eos": True}
     prompt = chat_model.tokens(21)
@@ -130,16 +140,6 @@ def test_the_padding_of_a_batch_changes_no_answer(name):
         for device in ["cpu", GPU]
     )
     assert [answer.token_ids for answer in on_gpu] == [answer.token_ids for answer in on_cpu]
-
-
-def test_an_int8_cache_stays_on_the_device():
-    llama = CHECKPOINTS / "llama"
-    found = commands.report("analyze", llama, "--device", GPU, "--kv-cache", "int8")["pieces"]
-    assert [piece["device"] for piece in found] == ["gpu"]
-    on_cpu, on_gpu = (schwann.LLM(llama, device=device, kv_cache="int8") for device in ["cpu", GPU])
-    assert error(on_gpu.logits(IDS["tokens"]), on_cpu.logits(IDS["tokens"])) < 3e-3
-    greedy = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
-    assert on_gpu.generate(IDS["tokens"], **greedy).token_ids == on_cpu.generate(IDS["tokens"], **greedy).token_ids
 
 
 def test_bf16_arithmetic_gets_a_bf16_cache_that_no_artifact_keeps():

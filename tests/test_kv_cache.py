@@ -8,7 +8,7 @@ import commands
 import schwann
 from test_families import CHECKPOINTS, FAMILIES, IDS, error, source_of
 
-LLAMA = CHECKPOINTS / "llama"
+LLAMA = CHECKPOINTS / "llama3"
 SHORT = {"max_tokens": 12, "ignore_eos": True}
 
 

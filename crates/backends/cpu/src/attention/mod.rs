@@ -31,8 +31,8 @@ const VALUES: usize = 3;
 const QUERY_OFFSETS: usize = 4;
 const KEY_OFFSETS: usize = 5;
 
-/// The operands are the output and those of [`ops::Attention`], without pages. The output, the queries and the
-/// bias must have contiguous rows.
+/// The operands are the output and those of [`ops::Attention`], without pages. The output, the
+/// queries and the bias must have contiguous rows.
 #[derive(Debug)]
 pub struct Attention(pub ops::Attention);
 

@@ -193,8 +193,8 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
 
     #[inline(always)]
     unsafe fn load_i8_pairs(self, lower: *const u8, upper: *const u8) -> Self::F32 {
-        // SAFETY: the caller vouches for each lane's byte.
         let widened = |from: *const u8| {
+            // SAFETY: the caller vouches for each lane's byte.
             unsafe { from.cast::<[i8; LANES]>().read() }.map(|byte| f32::from_bits(byte as u32))
         };
         Group(widened(lower)).join_halves(Group(widened(upper)))

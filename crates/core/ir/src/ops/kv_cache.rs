@@ -1,5 +1,5 @@
 //! What an `int8` KV cache is made with: a rotation that spreads outliers, and the rounding of
-//! rows.
+//! rows. They are added to a graph on loading, so no artifact stores them.
 
 use super::{Composite, Reduction, Reinterpret, UnaryFn, exactly};
 use crate::requirement::Requirements;

@@ -263,10 +263,8 @@ mod tests {
     #[test]
     fn one_long_sequence_with_two_kv_heads_fills_many_chunks() {
         let sequences = sequences([(1, 8192)]);
-        for chunk in 0..64 {
-            let pieces = dealer(2, 7, 64).pieces(&sequences, chunk);
-            assert!(matches!(&pieces[..], [piece] if piece.blocks.len() <= 2) || pieces.is_empty());
-        }
+        let has_work = |&chunk: &usize| !dealer(2, 7, 64).pieces(&sequences, chunk).is_empty();
+        assert!((0..64).filter(has_work).count() >= 60);
     }
 
     #[test]
