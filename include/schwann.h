@@ -43,6 +43,9 @@
 //       within an error budget. Default: auto.
 //   weights = f32|bf16|int8|int4
 //       The format to store the large weights in. Default: f32, or as stored.
+//   kv_cache = f32|bf16|int8
+//       The type of a language model's KV cache; a narrower one decodes long contexts faster. Default: as stored; bf16
+//       with quantized weights, or else f32.
 //   samples = PATH
 //       Measure the error against f32 on these inputs: a file of texts, an image, a .npz file, or a folder of them.
 //   max_error = E
