@@ -36,7 +36,7 @@ MINIATURES = {
     "resnet": "microsoft/resnet-50",
     "vit": "google/vit-base-patch16-224",
     chat_model.FOLDER: "HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2 "
-    "EleutherAI/pythia-70m",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct EleutherAI/pythia-70m",
 }
 # These need a cluster, eight cores, the hub, MXNet or a model of real size, or are fragments. Ranks under MPI, JAX,
 # TensorFlow and long runs on a GPU have tests of their own.

@@ -45,9 +45,12 @@ pub struct EngineOptions {
 pub struct ThreadPool {
     /// How many there are.
     pub threads: usize,
-    /// Runs all tasks, in any order, and returns when they are done.
-    pub run: Box<dyn Fn(Vec<Task>) + Send>,
+    /// Hands work to them.
+    pub run: Box<RunTasks>,
 }
+
+/// Runs all tasks, in any order, and returns when they are done.
+pub type RunTasks = dyn Fn(Vec<Task>) + Send;
 
 impl Engine {
     /// An engine for the model of `scheduler`. Fails if the model's tokenizer is damaged.

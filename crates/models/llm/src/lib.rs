@@ -33,7 +33,7 @@ mod structured_output;
 mod tokenizer;
 
 pub use completion::{Chunk, Completion, DraftStats, Finish, Logprob};
-pub use engine::{Engine, EngineOptions, ThreadPool};
+pub use engine::{Engine, EngineOptions, RunTasks, ThreadPool};
 pub use error::Error;
 pub use kv_cache::{KvCache, KvCacheConfig, KvTensorSize, PageCopy};
 pub use params::{Cancellation, SamplingParams};
