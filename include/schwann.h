@@ -62,10 +62,14 @@
 // The options of `schwann_llm_load` alone:
 //
 //   cache_tokens = N
-//       The most tokens in a language model's KV cache, over all its sequences. Default: 16 whole contexts, within 2
-//       GiB (on CUDA a quarter of the free memory, and on other GPUs 512 MiB) or 8,192 tokens if that is more.
+//       The most tokens in a language model's KV cache, over all its sequences. Default: 16 whole contexts or one for
+//       each thread, within a quarter of the memory that the weights leave (512 MiB on a GPU without CUDA) or 8,192
+//       tokens if that is more.
 //   prefix_cache = true|false
 //       Let a prompt reuse the KV cache of an earlier prompt that has the same prefix. Default: true.
+//   draft = DRAFTER
+//       Speculative decoding, which changes no answer: auto, none, ngram, or a smaller language model with the same
+//       vocabulary. Default: auto.
 
 // The sampling options of `schwann_generate` and `schwann_chat`:
 //
