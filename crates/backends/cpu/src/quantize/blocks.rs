@@ -116,7 +116,7 @@ unsafe fn quantize_block<S: Simd>(
         }
         if format.bits == 4 {
             for bytes in std::slice::from_raw_parts_mut(to.cast::<[u8; 8]>(), format.len / 8) {
-                *bytes = [0, 2, 4, 6, 1, 3, 5, 7].map(|place| bytes[place]);
+                *bytes = even_bytes_first(*bytes);
             }
         }
 
@@ -138,4 +138,16 @@ unsafe fn quantize_block<S: Simd>(
             .cast::<[f32; ByteBlocks::TRAILER_WORDS]>()
             .write_unaligned(trailer);
     }
+}
+
+/// Swaps the middle bytes of each half, and then the middle pairs. Moving single bytes would take
+/// longer than all the rounding.
+#[inline(always)]
+fn even_bytes_first(bytes: [u8; 8]) -> [u8; 8] {
+    let mut bits = u64::from_le_bytes(bytes);
+    for (distance, lower) in [(8, 0x0000_ff00_0000_ff00), (16, 0x0000_0000_ffff_0000)] {
+        let differences = (bits ^ bits >> distance) & lower;
+        bits ^= differences | differences << distance;
+    }
+    bits.to_le_bytes()
 }

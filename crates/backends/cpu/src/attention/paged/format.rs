@@ -148,12 +148,3 @@ formats! {
     /// As [`Int8`], in one instruction.
     Int8Vnni: I8, I16Vnni;
 }
-
-/// Whether some CPUs with the instruction set `S` can multiply `F`.
-pub(super) const fn is_possible<S: Simd, F: Format>() -> bool {
-    let mut index = 0;
-    while index < S::DOTS.len() && S::DOTS[index] as u8 != F::DOT as u8 {
-        index += 1;
-    }
-    index < S::DOTS.len()
-}

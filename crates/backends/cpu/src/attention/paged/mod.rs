@@ -30,7 +30,7 @@ use super::offsets::read_offsets;
 use super::{KEY_OFFSETS, KEYS, OUTPUT, QUERIES, QUERY_OFFSETS, VALUES};
 use crate::copy::Matrix;
 use crate::loop_nest::{Axis, Pointers, Space};
-use crate::simd::{Dot, Isa, MAX_LANES, Simd, dispatch, with_subnormals_flushed};
+use crate::simd::{Dot, Isa, MAX_LANES, Simd, dispatch, has_dot, with_subnormals_flushed};
 use crate::{Context, DotType, Job, Kernel, Layout, Split, Work};
 
 const PAGE_TABLE: usize = 6;
@@ -265,7 +265,7 @@ impl PagedJob {
     ) {
         macro_rules! attend_in {
             ($($format:ty),*) => {$(
-                if const { format::is_possible::<S, $format>() } {
+                if const { has_dot::<S>(<$format>::DOT) } {
                     if (self.operands[KEYS].dtype, self.dot) == (<$format>::STORED, <$format>::DOT) {
                         return simd.vectorize(
                             #[inline(always)]
