@@ -10,7 +10,8 @@
 //   device = DEVICE
 //       Where the model runs: cpu, gpu, cuda, or gpu:N or cuda:N as `schwann ls` numbers them. Default: cpu.
 //   threads = N
-//       The most threads for one run, or for each of its stages or ranks. Default: the cores that this process may use.
+//       The most threads for one run, or for each of its stages or ranks. Default: the physical cores that this process
+//       may use.
 //   cores = LIST
 //       Keep to these of the process's cores, which count from 0, such as 0-3,6.
 //   replicas = N
