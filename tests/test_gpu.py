@@ -87,7 +87,9 @@ def test_decoding_reads_narrow_weights_as_they_are(weights, kernel):
             hidden_size=128, intermediate_size=256, num_hidden_layers=1, num_attention_heads=4, vocab_size=99
         )
     ).save_pretrained("llama")
-    on_cpu, on_gpu = (schwann.LLM("llama", device=device, weights=weights) for device in ["cpu", GPU])
+    # By default the CPU rounds activations to 8 bits, and would be the less exact of the two.
+    on_cpu = schwann.LLM("llama", weights=weights, auto_cast_type="int16")
+    on_gpu = schwann.LLM("llama", device=GPU, weights=weights)
     for tokens in [[5], list(range(40))]:
         assert error(on_gpu.logits(tokens), on_cpu.logits(tokens)) < 5e-3
     assert kernel in kernels_of(lambda: on_gpu.generate([5], max_tokens=3, ignore_eos=True))

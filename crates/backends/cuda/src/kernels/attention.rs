@@ -251,7 +251,7 @@ impl Generator<'_> {
         let rows = problem.groups() * problem.queries().clone();
         let statistics = self.scratch(&Type::new(DType::U8, [rows * CHUNK.into()]));
         let [by_query, by_key] = if problem.head_dim <= 64 {
-            [Tiling::new(2, 32, true, 2), Tiling::new(1, 32, true, 3)]
+            [Tiling::new(2, 32, false, 2), Tiling::new(1, 32, true, 2)]
         } else {
             [Tiling::new(1, 32, true, 2), Tiling::new(1, 16, false, 2)]
         };
@@ -282,10 +282,11 @@ impl Generator<'_> {
     /// otherwise two runs for each warp, which halves the reads of shared memory.
     fn flash_variants(&self, problem: &Problem) -> Vec<Variant> {
         let widest = problem.head_dim.max(problem.value_dim);
+        // Longer steps, or two runs of wider heads, would spill registers.
         let [small, large] = match widest {
-            0..=64 => [Tiling::new(1, 64, true, 4), Tiling::new(2, 64, true, 2)],
-            65..=128 => [Tiling::new(1, 64, true, 2), Tiling::new(2, 32, false, 2)],
-            _ => return vec![self.flash(problem, Tiling::new(1, 32, false, 1))],
+            0..=64 => [Tiling::new(1, 32, true, 3), Tiling::new(2, 32, true, 2)],
+            65..=128 => return vec![self.flash(problem, Tiling::new(1, 64, true, 2))],
+            _ => return vec![self.flash(problem, Tiling::new(1, 16, false, 1))],
         };
         let rows = problem.queries() * &problem.group.into();
         let mut variants = vec![self.flash(problem, small), self.flash(problem, large)];
@@ -430,6 +431,8 @@ impl Generator<'_> {
         writer.constant("UNSPLIT_KEYS", STAGES * warps * RUN);
         writer.constant("WARP_BYTES", warp_bytes);
         kernel.shared_bytes = warps * warp_bytes + query_bytes;
+        // Otherwise the compiler spills a few registers to fit one more block.
+        kernel.resident_blocks = 1;
         self.variant(writer.finish(warps * WARP, tasks * splits), Some(kernel))
     }
 }

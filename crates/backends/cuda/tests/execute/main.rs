@@ -27,3 +27,4 @@ mod weight_quantization;
 
 mod contexts;
 mod formats;
+mod tensor_cores;
