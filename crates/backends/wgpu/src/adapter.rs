@@ -94,7 +94,10 @@ const TENSOR_CORE_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
 fn tensor_cores_of(adapter: &wgpu::Adapter, restrictions: Restrictions) -> Option<TensorCores> {
     /// The shared memory that the cooperative matmul needs.
     const WORKGROUP_BYTES: u32 = 27 << 10;
-    if restrictions.is_basic || is_before_vulkan_1_3(adapter) {
+    // The kernel is right on lavapipe, and wrong on an H100, the only real GPU that has run it.
+    // Until the cause is known, no real GPU gets it.
+    let is_real = adapter.get_info().device_type != DeviceType::Cpu;
+    if is_real || restrictions.is_basic || is_before_vulkan_1_3(adapter) {
         return None;
     }
     // WGSL has no other shapes.

@@ -363,6 +363,7 @@ unsafe fn two_words<S: Simd, const BITS: usize>(
     width: usize,
 ) -> Tile<S, 2> {
     let mut words = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
+    #[expect(clippy::needless_range_loop, reason = "it indexes both words")]
     for vector in 0..width {
         // SAFETY: the caller vouches for the entries.
         unsafe {

@@ -272,11 +272,10 @@ fn a_row_does_not_depend_on_its_neighbours() {
             ],
             &column,
         );
-        for (alone, among) in matmul
-            .of(std::slice::from_ref(&row), &column)
-            .into_iter()
-            .zip(among)
-        {
+        // A GPU chooses its kernel, and so the order of its sums, by the number of rows.
+        let is_gpu = contexts::best(1).device.is_some();
+        let copies = vec![row.clone(); if is_gpu { 5 } else { 1 }];
+        for (alone, among) in matmul.of(&copies, &column).into_iter().zip(among) {
             assert!(
                 alone[0] == among[0] && among[2] == 0.0 && among[3].is_nan() && among[4].is_nan(),
                 "{format:?}: {among:?}"

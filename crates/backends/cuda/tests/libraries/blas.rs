@@ -117,6 +117,7 @@ fn check(
     })?;
 
     let mut expected = vec![f64::NAN; output_len];
+    let mut largest_sum = 0.0_f64;
     for b in 0..gemm.batches {
         for m in 0..gemm.rows {
             for n in 0..gemm.columns {
@@ -124,6 +125,7 @@ fn check(
                     |k| left.at(index(gemm.left, b, m, k)) * right.at(index(gemm.right, b, n, k));
                 let sum: f64 = (0..gemm.k_len).map(term).sum();
                 let mut value = sum * f64::from(f32::from_bits(gemm.alpha));
+                largest_sum = largest_sum.max(value.abs());
                 if gemm.bias.is_some() {
                     value += bias.at(n);
                 }
@@ -136,7 +138,12 @@ fn check(
     }
     // In FP8 the partial sums of tensor cores are short, which costs about as much as TF32.
     let is_coarse = gemm.tf32 || gemm.operand_type == F8E4M3FN;
-    Ok(output.compare(gpu, &expected, sum_tolerance(gemm.k_len, is_coarse))?)
+    let mut tolerance = sum_tolerance(gemm.k_len, is_coarse);
+    // In a batch, cuBLASLt may round to the output's type before it adds the bias.
+    if gemm.batches > 1 && gemm.bias.is_some() {
+        tolerance += output.epsilon() * largest_sum;
+    }
+    Ok(output.compare(gpu, &expected, tolerance)?)
 }
 
 #[test]

@@ -123,20 +123,23 @@ impl Array {
     /// Compares the card's values with `expected`, allowing `tolerance` and one rounding to the
     /// array's type. NaN marks what must not have been written.
     fn compare(&self, gpu: &Gpu, expected: &[f64], tolerance: f64) -> Result<(), String> {
-        let rounding = match self.dtype {
-            DType::BF16 => bf16::EPSILON.to_f64(),
-            DType::F16 => f16::EPSILON.to_f64(),
-            _ => f32::EPSILON.into(),
-        };
         let found = decode(self.dtype, &gpu.download(&self.memory)[self.offset..]);
         for (index, (&found, &expected)) in found.iter().zip(expected).enumerate() {
             let error = (f64::from(found) - expected).abs();
-            let is_close = error <= tolerance + rounding * expected.abs();
+            let is_close = error <= tolerance + self.epsilon() * expected.abs();
             if !(is_close || found.is_nan() && expected.is_nan()) {
                 return Err(format!("element {index} is {found}, not {expected}"));
             }
         }
         Ok(())
+    }
+
+    fn epsilon(&self) -> f64 {
+        match self.dtype {
+            DType::BF16 => bf16::EPSILON.to_f64(),
+            DType::F16 => f16::EPSILON.to_f64(),
+            _ => f32::EPSILON.into(),
+        }
     }
 }
 
