@@ -52,9 +52,14 @@ def device_of(model, device):
     return commands.report("inspect", model, "--device", device)["device"]
 
 
-def test_cuda_is_the_first_card_and_gpu_prefers_it(perceptron):
-    assert {device_of(perceptron, device) for device in ["cuda", "cuda:0", "gpu"]} == {"cuda:0 Emulated GPU"}
+def test_cuda_is_the_first_card(perceptron):
+    assert {device_of(perceptron, device) for device in ["cuda", "cuda:0"]} == {"cuda:0 Emulated GPU"}
     assert "there is no CUDA card 1" in commands.execute("inspect", perceptron, "--device", "cuda:1").stderr
+
+
+def test_without_vulkan_the_device_gpu_points_to_cuda(perceptron, monkeypatch):
+    monkeypatch.setenv("VK_DRIVER_FILES", os.devnull)
+    assert "use the device `cuda:0`" in commands.fails("inspect", perceptron, "--device", "gpu")
 
 
 def test_a_numbered_gpu_is_never_driven_through_cuda(perceptron):

@@ -1,13 +1,12 @@
 //! Opens a GPU.
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use schwann_cuda::nvidia;
 use schwann_runtime::Device;
 
 use crate::ErrorKind;
 use crate::error::Cause;
-use crate::log::Log;
 use crate::options::GpuChoice;
 
 pub(crate) fn open(choice: GpuChoice) -> Result<Arc<dyn Device>, Cause> {
@@ -24,30 +23,16 @@ pub(crate) fn open(choice: GpuChoice) -> Result<Arc<dyn Device>, Cause> {
     }
 }
 
+/// wgpu's best adapter. Many machines with an NVIDIA card have CUDA but no Vulkan.
 fn open_best() -> Result<Arc<dyn Device>, Cause> {
-    static REPORTED: Once = Once::new();
-
-    let cuda = usable_cuda_card().and_then(|index| index.map(schwann_cuda::open).transpose());
-    let obstacle = match cuda {
-        Ok(Some(device)) => return Ok(device),
-        Ok(None) => {
-            let device = schwann_wgpu::open(None);
-            return device.map_err(|error| Cause::of_kind(ErrorKind::System, error));
-        }
-        Err(obstacle) => obstacle,
-    };
-    let device = schwann_wgpu::open(None).map_err(|error| {
-        let message = format!("CUDA cannot be used: {obstacle}. Without it, {error}");
+    schwann_wgpu::open(None).map_err(|error| {
+        let message = match usable_cuda_card() {
+            Ok(None) => error.to_string(),
+            Ok(Some(index)) => format!("{error}. Or use the device `cuda:{index}`"),
+            Err(obstacle) => format!("{error}. Nor can CUDA be used: {obstacle}"),
+        };
         Cause::of_kind(ErrorKind::System, message)
-    })?;
-    let log = Log::from_environment()?;
-    let message = format!("running on {} without CUDA: {obstacle}", device.name());
-    REPORTED.call_once(|| match obstacle {
-        // Nothing can be done about that.
-        nvidia::Error::CardTooOld { .. } => log.info(message),
-        _ => log.warn(message),
-    });
-    Ok(device)
+    })
 }
 
 /// The first card on which CUDA can run any model, or what keeps it from all of them. `None` if the

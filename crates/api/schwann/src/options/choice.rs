@@ -112,7 +112,7 @@ pub(crate) enum DeviceChoice {
 /// A GPU, and the back end that drives it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum GpuChoice {
-    /// The first card that CUDA can use, or else wgpu's best adapter.
+    /// wgpu's best adapter.
     Best,
     /// wgpu's adapter with this number.
     Wgpu(usize),

@@ -73,7 +73,7 @@ pub fn cuda_cards() -> Vec<CudaCard> {
     described.collect()
 }
 
-/// Why the device `gpu` does not use CUDA although NVIDIA's driver is installed, with the remedy.
+/// Why CUDA cannot be used although NVIDIA's driver is installed, with the remedy.
 /// This loads NVIDIA's libraries.
 pub fn cuda_obstacle() -> Option<String> {
     let obstacle = crate::gpu::usable_cuda_card().err()?;
