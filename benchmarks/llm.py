@@ -6,16 +6,18 @@
 `prefill` reads 512 tokens. `decode` writes 64, and `deep` does so after 2,000. `eight` writes 64 for each of eight
 prompts at once, and takes turns with schwann's own `decode`. `decode` also takes turns with plain reads of as many
 bytes as the weights have, which gives schwann's share of the memory's bandwidth.
-`--quality` gives the mean KL divergence from transformers' f32 logits over 512 tokens instead.
-The model `1b` has the shape of Llama 3.2 1B and seeded weights.
+`--quality` gives the bytes and the mean KL divergence from transformers' f32 logits instead, on prose, code and a chat.
+The models are the three sizes of SmolLM2, and the shapes of Llama 3.2 1B and Qwen3 0.6B with seeded weights.
 """
 
 import argparse
+import inspect
 import itertools
 import json
 import subprocess
 import sys
 import tarfile
+import textwrap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -36,10 +38,48 @@ import turns
 from cases import Array
 from command import new_parser, positive, table
 
-REPOSITORIES = {size: f"HuggingFaceTB/SmolLM2-{size.upper()}-Instruct" for size in ["135m", "360m"]}
+REPOSITORIES = {size: f"HuggingFaceTB/SmolLM2-{size.upper()}-Instruct" for size in ["135m", "360m", "1.7b"]}
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-1b": {
+        "model_type": "llama",
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "vocab_size": 128_256,
+    },
+    "qwen3-0.6b": {
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+    },
+}
+MODELS = [*REPOSITORIES, *SHAPES]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 Format = Literal["int8", "int4"]
+# Of llama.cpp's usual types for each width, the fastest and the most accurate.
 PEER_FORMATS: dict[Format, str] = {"int8": "Q8_0", "int4": "Q4_0"}
+ACCURATE_PEER_FORMATS: dict[Format, str] = {"int8": "Q8_0", "int4": "Q4_K_M"}
+CONVERSATION = [
+    "I am planning a week in Portugal in spring with two small children. Where should we go, and what should we pack?",
+    (
+        "Spring is a lovely time to visit. I would start with three days in Lisbon, where the aquarium and the old trams "
+        "keep children happy, and then drive south to the Algarve for quiet beaches. The sea is still cold in April, so "
+        "choose a place with a heated pool. Pack layers, a light rain jacket, sun hats, and a carrier rather than a "
+        "stroller, because the streets are steep and cobbled."
+    ),
+    "Thanks. How much should we budget for food each day, and is it easy to find things that picky eaters like?",
+    (
+        "A family of four can eat well for about seventy euros a day if you have breakfast at your apartment and take the "
+        "set menu at lunch. Most restaurants serve grilled chicken, rice, chips and vegetable soup, and nearly every "
+        "bakery sells toasted cheese sandwiches and custard tarts. Dinner starts late, so carry some snacks for the early "
+        "evening, and ask for half portions, which are common and cheap."
+    ),
+]
 CONTEXT = 2304
 
 
@@ -71,9 +111,8 @@ def checkpoint(name: str, suite: Path) -> Path:
         import transformers as hf
 
         torch.manual_seed(0)
-        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 49152}
-        heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-        config = hf.AutoConfig.for_model("llama", **sizes, **heads, tie_word_embeddings=True)
+        common = {"num_key_value_heads": 8, "max_position_embeddings": 8192, "tie_word_embeddings": True}
+        config = hf.AutoConfig.for_model(**SHAPES[name], **common)
         hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         for file in reversed(TOKENIZER_FILES):
             (folder / file).write_bytes(Path(hf_hub_download(REPOSITORIES["135m"], file)).read_bytes())
@@ -188,23 +227,42 @@ def speeds(source: Path, file: Path, weights: Format, name: str, options: argpar
     return [*row, f"{turns.median_ratio(reading, ours):.0%} of {size * job.written / median(reading) / 1e9:.0f} GB/s"]
 
 
-def divergences(source: Path, file: Path, weights: Format, threads: int) -> list[str]:
+def passages(source: Path) -> list[list[int]]:
+    """Prose, code and a chat, of up to 512 tokens each."""
+    import transformers as hf
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(source)
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": role, "content": text} for role, text in zip(roles, CONVERSATION, strict=False)]
+    texts = [
+        inspect.getsource(textwrap.TextWrapper._wrap_chunks),
+        tokenizer.apply_chat_template(messages, tokenize=False),
+    ]
+    return [prose(source, 512), *(tokenizer.encode(text, add_special_tokens=False)[:512] for text in texts)]
+
+
+def divergences(source: Path, file: Path, weights: Format, threads: int) -> list[list[str]]:
+    """A row for each engine."""
     import schwann
     import torch
     import transformers as hf
 
-    ids, llama = prose(source, 512), open_peer(file, threads, logits_all=True)
-    with torch.no_grad():
-        exact = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(torch.tensor([ids])).logits[0]
-    truth = exact.log_softmax(-1)
-    llama.eval(ids)
-    found = [schwann.LLM(source, weights=weights, threads=threads).logits(ids), llama.scores[: len(ids)]]
-    return [f"{(truth.exp() * (truth - torch.tensor(logits).log_softmax(-1))).sum(-1).mean():.4f}" for logits in found]
+    exact = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    llm, llama = schwann.LLM(source, weights=weights, threads=threads), open_peer(file, threads, logits_all=True)
+    rows = [[weights, f"{weight_bytes(source, weights) / 1e6:.0f}"], [file.stem, f"{file.stat().st_size / 1e6:.0f}"]]
+    for ids in passages(source):
+        with torch.no_grad():
+            truth = exact(torch.tensor([ids])).logits[0].log_softmax(-1)
+        llama.reset()
+        llama.eval(ids)
+        for row, logits in zip(rows, [llm.logits(ids), llama.scores[: len(ids)]], strict=True):
+            row.append(f"{(truth.exp() * (truth - torch.tensor(logits).log_softmax(-1))).sum(-1).mean():.4f}")
+    return rows
 
 
 def parse_options() -> argparse.Namespace:
     parser = new_parser(__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", default=list(REPOSITORIES), help="135m, 360m or 1b")
+    parser.add_argument("models", nargs="*", metavar="MODEL", default=list(REPOSITORIES), help=", ".join(MODELS))
     cases.add_suite_option(parser)
     parser.add_argument("--formats", nargs="+", choices=PEER_FORMATS, default=list(PEER_FORMATS))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
@@ -212,7 +270,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive, default=5, help="turns that each engine takes")
     parser.add_argument("--quality", action="store_true", help="measure the KL divergence, not the speed")
     options = parser.parse_args()
-    if unknown := set(options.models) - {*REPOSITORIES, "1b"}:
+    if unknown := set(options.models) - {*MODELS}:
         parser.error(f"unknown model {min(unknown)}")
     return options
 
@@ -222,13 +280,15 @@ def main() -> None:
     print(f"{host.cpu_name()}; {', '.join(engines.versions(['schwann', 'llama-cpp-python']))}\n")
     for model, weights in itertools.product(options.models, options.formats):
         source = turns.in_fresh_process(partial(checkpoint, model, options.suite))
-        file = turns.in_fresh_process(partial(gguf, source, options.suite / f"llm-{model}", PEER_FORMATS[weights]))
+        kind = (ACCURATE_PEER_FORMATS if options.quality else PEER_FORMATS)[weights]
+        file = turns.in_fresh_process(partial(gguf, source, options.suite / f"llm-{model}", kind))
         if options.quality:
-            rows.append([model, weights, *divergences(source, file, weights, options.threads)])
+            measured = turns.in_fresh_process(partial(divergences, source, file, weights, options.threads))
+            rows += [[model, *row] for row in measured]
         else:
             rows += [[model, weights, *speeds(source, file, weights, job, options)] for job in options.jobs]
     speed = ["job", "schwann/s", "llama.cpp/s", "speedup", "bandwidth"]
-    figures = ["schwann KL", "llama.cpp KL"] if options.quality else speed
+    figures = ["MB", "prose", "code", "chat"] if options.quality else speed
     print(table(["model", "weights", *figures], rows))
 
 

@@ -24,7 +24,7 @@ import host
 import turns
 from cases import Case
 from command import new_parser, positive, table
-from llm import REPOSITORIES, Format, checkpoint
+from llm import Format, checkpoint
 
 PROMPT, WRITTEN = 480, 64
 # Of `calc` and the model, since the bandwidth of a shared machine changes from minute to minute.
@@ -98,7 +98,7 @@ def main() -> None:
     formats: list[Format] = ["int8", "int4"]
     rows = [
         [model, weights, *against_calc(checkpoint(model, options.suite), weights)]
-        for model, weights in itertools.product(REPOSITORIES, formats)
+        for model, weights in itertools.product(["135m", "360m"], formats)
     ]
     print(table(["model", "weights", "calc MB", "measured", "off by", "calc tokens/s", "measured", "off by"], rows))
 

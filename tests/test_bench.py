@@ -133,7 +133,7 @@ def test_the_cache_and_the_speed_follow_from_the_configuration():
         32 * 2 * 1024 * size for size in [4, 128]
     ]
     assert [rows[weights, 1]["weight_bytes"] / 8.03e9 for weights in ["f32", "int8"]] == pytest.approx(
-        [2, 8.5 / 8], abs=0.03
+        [2, 8.125 / 8], abs=0.03
     )
     assert all(
         row["total_bytes"] == sum(row[f"{part}_bytes"] for part in ["weight", "cache", "other"])

@@ -97,6 +97,7 @@ impl Error {
             | UnknownChoice(_)
             | TypeWithoutCast
             | LanguageSamples
+            | LanguageBudget
             | Budget(_)
             | BudgetWithoutSamples
             | AlreadyQuantized(_)
@@ -270,10 +271,12 @@ pub(crate) enum Cause {
         "this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`"
     )]
     IsLanguage,
-    #[error(
-        "samples cannot measure a language model; compile it without them, and compare its logits"
-    )]
+    #[error("the samples of a language model are texts; give a text file, or a list of strings")]
     LanguageSamples,
+    #[error(
+        "a language model takes no error budget; leave `max_error` out, and read the KL divergence that samples give"
+    )]
+    LanguageBudget,
 
     #[error("there are no samples; give at least one")]
     NoSamples,

@@ -15,7 +15,7 @@
 use std::path::Path;
 
 use schwann_checkpoint::PAGE_SIZE;
-use schwann_compiler::{Backends, TensorPlan, WeightFormat, optimize, quantized_graph, shard};
+use schwann_compiler::{Backends, QuantizationPlan, TensorPlan, WeightFormat, optimize, shard};
 use schwann_cpu::Isa;
 use schwann_ir::ops::Group;
 use schwann_ir::{Dim, Graph, Op, Sizes};
@@ -34,7 +34,7 @@ const SHARE_OF_BANDWIDTH: f64 = 0.9;
 /// The share of the peak arithmetic that they reach there.
 const SHARE_OF_PEAK: f64 = 0.6;
 /// The share of the bandwidth that attention reaches, which reads the KV cache page by page.
-const KV_CACHE_SHARE_OF_BANDWIDTH: f64 = 0.7;
+const KV_CACHE_SHARE_OF_BANDWIDTH: f64 = 0.9;
 /// The cost of a barrier, and of the small kernels between the matmuls.
 const SECONDS_PER_STEP: f64 = 2e-6;
 /// The measured memory of the code, the plan and the temporaries.
@@ -65,8 +65,8 @@ pub struct Footprint {
     kv_cache_bytes_per_token: usize,
     /// The arithmetic with weights, where a multiply-add counts as two.
     flops_per_token: usize,
-    /// Whether this machine does that arithmetic at twice its rate for `float32`.
-    has_double_rate: bool,
+    /// How many times its rate for `float32` this machine does that arithmetic at.
+    integer_speedup: f64,
     /// The kernel calls in one decode step.
     steps: usize,
 }
@@ -118,7 +118,8 @@ impl Footprint {
         if let Some(chosen) = options.kv_cache {
             whole = with_cache_dtype(&whole, chosen.dtype()).map_err(Cause::Invalid)?;
         }
-        let graph = first_shard(&quantized_graph(&whole, format), options.degree())?;
+        let quantized = QuantizationPlan::calibrated(&whole, format).apply(&whole);
+        let graph = first_shard(&quantized, options.degree())?;
         let backends = Backends::host_only(machine.kernels.backend());
         let plan = schwann_compiler::plan(&graph, backends, &precision);
         let bytes = Store::bytes_read(&plan);
@@ -136,7 +137,10 @@ impl Footprint {
             streamed_bytes: bytes.prepared,
             kv_cache_bytes_per_token: page_bytes(&state_sizes) / PAGE_SIZE,
             flops_per_token: matmul_flops_per_row(&graph),
-            has_double_rate: is_quantized && Isa::of(machine).target().has_int16_vnni(),
+            integer_speedup: match Isa::of(machine).target().int8_dot_type() {
+                Some(_) if is_quantized => 4.0,
+                _ => 1.0,
+            },
             steps: segments.iter().map(|segment| segment.steps.len()).sum(),
         })
     }
@@ -166,8 +170,8 @@ impl Footprint {
     /// The speed of decoding `batch` sequences that have reached `length` tokens each.
     pub fn decode_speed(&self, batch: usize, length: usize, hardware: Hardware) -> SpeedEstimate {
         let (roofline, speedup) = match hardware {
-            Hardware::ThisMachine(roofline) if self.has_double_rate => (roofline, 2.0),
-            Hardware::ThisMachine(roofline) | Hardware::Other(roofline) => (roofline, 1.0),
+            Hardware::ThisMachine(roofline) => (roofline, self.integer_speedup),
+            Hardware::Other(roofline) => (roofline, 1.0),
         };
         let bandwidth = roofline.bandwidth_gb_per_second * 1e9;
         let peak = roofline.peak_gflops * speedup * 1e9;

@@ -52,6 +52,9 @@ pub fn fields(precision: &PrecisionInfo) -> Vec<(&'static str, String)> {
         let text = format!("{:.2}% of an integer output", 100.0 * rate);
         fields.push(("mismatches", text));
     }
+    if let Some(divergence) = accuracy.kl_divergence {
+        fields.push(("KL", format!("{divergence:.4} nats for each token")));
+    }
     if let Some(share) = accuracy.top1_agreement {
         fields.push(("top-1", format!("{:.2}% agree with f32", 100.0 * share)));
     }

@@ -1,38 +1,49 @@
-//! Dequantizes blocks of codes to `f32`, where no GEMM does it on the fly.
+//! Dequantizes blocks of codes, where no GEMM does it on the fly.
 
-use schwann_ir::{DType, EvalError};
+use std::slice;
+
+use schwann_ir::{DType, EvalError, ops};
 
 use crate::loop_nest::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
-/// Computes [`ops::Dequantize`](schwann_ir::ops::Dequantize) a block at a time. The operands are
-/// the output, the codes, the scales and the zero points. Each has a contiguous row for every
-/// block.
+/// Reads codes a block at a time. Each operand has a contiguous row for every block.
 #[derive(Clone, Copy, Debug)]
-pub struct Dequantize {
-    /// The bits in a code.
-    pub bits: usize,
+pub enum Dequantize {
+    /// Computes the operator. The inputs are the codes, the scales and the zero points.
+    ToFloats(ops::Dequantize),
+    /// Gives the level of each code of the one input, `shift` bits up in a byte.
+    ToBytes {
+        codes: ops::Dequantize,
+        shift: usize,
+    },
 }
 
 impl Kernel for Dequantize {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, codes, scales, zeros] = operands else {
-            panic!("dequantizing has four operands")
+        let output = &operands[0];
+        let byte_row = |operand: &Layout| {
+            let len = operand.size_from_end(1);
+            assert!(operand.dtype == DType::U8 && (len == 1 || operand.stride_from_end(1) == 1));
+            len
         };
-        for operand in [output, scales, zeros] {
-            operand.assert_f32_rows();
-        }
-        let bytes = codes.size_from_end(1);
-        assert!(codes.dtype == DType::U8 && (bytes == 1 || codes.stride_from_end(1) == 1));
-        assert_eq!(
-            [output, scales, zeros].map(|operand| operand.size_from_end(1)),
-            [bytes * 8 / self.bits, 1, 1]
-        );
+        let bytes = byte_row(&operands[1]);
+        let (codes, len) = match *self {
+            Self::ToFloats(codes) => {
+                for operand in [output, &operands[2], &operands[3]] {
+                    operand.assert_f32_rows();
+                }
+                (codes, output.size_from_end(1))
+            }
+            Self::ToBytes { codes, .. } => (codes, byte_row(output)),
+        };
+        assert_eq!(len * codes.bits, bytes * 8);
         let blocks = Space::of(operands, 0..output.rank() - 1);
         let chunks = Split::for_threads(blocks.len(), 10 + bytes, context.threads);
         Box::new(DequantizeJob {
-            bits: self.bits,
+            kernel: *self,
             bytes,
+            len,
             blocks,
             chunks,
         })
@@ -40,8 +51,10 @@ impl Kernel for Dequantize {
 }
 
 struct DequantizeJob {
-    bits: usize,
+    kernel: Dequantize,
+    /// The bytes and the codes of a block.
     bytes: usize,
+    len: usize,
     blocks: Space,
     chunks: Split,
 }
@@ -50,41 +63,45 @@ impl Job for DequantizeJob {
     fn work(&self) -> Work {
         Work {
             chunks: self.chunks.parts,
-            scratch: 0,
+            scratch: self.len,
             flops: 0,
         }
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         let points = self.chunks.range(chunk);
         let mut cursor = self.blocks.cursor(*operands, points.start);
         for _ in points {
-            // SAFETY: the cursor is at a block of each operand, and no other chunk has it.
+            let at = cursor.step();
+            // SAFETY: the cursor is at a block of each operand, which no other chunk has, and the
+            // scratch holds the levels of one.
             unsafe {
-                match self.bits {
-                    2 => block::<2>(&cursor.step(), self.bytes),
-                    4 => block::<4>(&cursor.step(), self.bytes),
-                    _ => block::<8>(&cursor.step(), self.bytes),
+                let packed = slice::from_raw_parts(at.0[1], self.bytes);
+                let levels = slice::from_raw_parts_mut(scratch, self.len);
+                match self.kernel {
+                    Dequantize::ToFloats(codes) => {
+                        codes.unpack(packed, levels);
+                        let scale = at.f32(2).read_unaligned();
+                        let zero = at.f32(3).read_unaligned();
+                        for (index, &level) in levels.iter().enumerate() {
+                            let value = (f32::from(level) - zero) * scale;
+                            at.f32(0).add(index).write_unaligned(value);
+                        }
+                    }
+                    Dequantize::ToBytes { codes, shift } => {
+                        codes.unpack(packed, levels);
+                        for (index, level) in levels.iter().enumerate() {
+                            at.0[0].add(index).write(level << shift);
+                        }
+                    }
                 }
             }
         }
         Ok(())
-    }
-}
-
-unsafe fn block<const BITS: usize>(at: &Pointers, bytes: usize) {
-    // SAFETY: the rows have the lengths that `bind` checked.
-    unsafe {
-        let scale = at.f32(2).read_unaligned();
-        let zero = at.f32(3).read_unaligned();
-        let codes = std::slice::from_raw_parts(at.0[1], bytes);
-        for (index, byte) in codes.iter().enumerate() {
-            for place in 0..8 / BITS {
-                let code = byte >> (place * BITS) & u8::MAX >> (8 - BITS);
-                at.f32(0)
-                    .add(index * (8 / BITS) + place)
-                    .write_unaligned((f32::from(code) - zero) * scale);
-            }
-        }
     }
 }

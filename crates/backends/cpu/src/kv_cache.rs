@@ -1,55 +1,11 @@
-//! The kernels that prepare keys and values for an `int8` KV cache. Both need contiguous rows.
+//! The kernel that rounds keys and values for an `int8` KV cache. It needs contiguous rows.
 
 use schwann_ir::{DType, ops};
 
 use crate::loop_nest::Pointers;
-use crate::quantize::hadamard::BUTTERFLIES;
 use crate::rows::RowFunction;
 use crate::simd::{MAX_LANES, Simd, Vector};
 use crate::{Context, Job, Kernel, Layout};
-
-/// Applies [`ops::Hadamard`] to operand 1.
-#[derive(Clone, Copy, Debug)]
-pub struct Hadamard;
-
-impl Kernel for Hadamard {
-    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        assert_eq!(operands.len(), 2);
-        self.bind_rows(operands, context)
-    }
-}
-
-impl RowFunction for Hadamard {
-    const CYCLES: f32 = 0.5;
-
-    #[inline(always)]
-    unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize) {
-        let output = rows.f32(0);
-        let block_len = ops::Hadamard::block_len(len);
-        let norm = simd.splat((block_len as f32).sqrt().recip());
-        let levels_in_vector = S::LANES.min(block_len).ilog2() as usize;
-        // SAFETY: every access stays within the first `len` floats of a row, which is whole blocks.
-        unsafe {
-            for at in (0..len).step_by(S::LANES) {
-                let mut vector = simd.load_upto(rows.f32(1).add(at), len - at) * norm;
-                for (level, signs) in BUTTERFLIES[..levels_in_vector].iter().enumerate() {
-                    let partners = simd.swap_lanes(vector, 1 << level);
-                    vector = vector.mul_add(simd.load(signs.as_ptr()), partners);
-                }
-                simd.store_upto(output.add(at), len - at, vector);
-            }
-            for level in S::LANES.ilog2()..block_len.ilog2() {
-                let distance = 1 << level;
-                for at in (0..len).step_by(S::LANES).filter(|at| at & distance == 0) {
-                    let low = simd.load(output.add(at));
-                    let high = simd.load(output.add(at + distance));
-                    simd.store(output.add(at), low + high);
-                    simd.store(output.add(at + distance), low - high);
-                }
-            }
-        }
-    }
-}
 
 /// Applies [`ops::QuantizeRows`] to operand 1.
 #[derive(Clone, Copy, Debug)]

@@ -37,6 +37,7 @@ mod sequential;
 mod simd;
 mod softmax;
 mod stencil;
+mod weight_rounding;
 mod winograd;
 
 use std::ops::Range;
@@ -64,6 +65,7 @@ use sequential::Sequential;
 pub use simd::{Isa, Target};
 use softmax::Softmax;
 use stencil::{Stencil, Taps};
+pub use weight_rounding::quantize_weights;
 use winograd::Winograd;
 
 /// The bytes in an `f32`, as a stride.

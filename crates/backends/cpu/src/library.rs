@@ -9,7 +9,8 @@ use schwann_runtime::Machine;
 use schwann_runtime::kernel::{BindContext, HostKernel, Job, KernelLibrary, Layout};
 
 use crate::attention::{AttentionCombine, PagedAttention};
-use crate::kv_cache::{Hadamard, QuantizeRows};
+use crate::kv_cache::QuantizeRows;
+use crate::quantize::hadamard::Hadamard;
 use crate::{
     Attention, AttentionBackward, Context, CrossEntropy, Dequantize, FusedExpression, Gather, Gemm,
     Integers, Isa, Kernel, Map, NonMaxSuppression, Norm, NormBackward, Quantize, QuantizeBlocks,
@@ -83,7 +84,8 @@ fn select(compute: &Compute) -> Box<dyn Kernel> {
             QuantizeMode::WithScales => Box::new(Quantize::WithScales(grid)),
         },
         &Compute::QuantizeBlocks(format) => Box::new(QuantizeBlocks(format)),
-        &Compute::Dequantize { bits } => Box::new(Dequantize { bits }),
+        &Compute::Dequantize(codes) => Box::new(Dequantize::ToFloats(codes)),
+        &Compute::UnpackCodes { codes, shift } => Box::new(Dequantize::ToBytes { codes, shift }),
         Compute::WinogradInput => Box::new(Winograd::Input),
         Compute::WinogradOutput(epilogue) => Box::new(Winograd::Output(fused(epilogue).into())),
         Compute::DepthwiseConv(epilogue) => {

@@ -1,4 +1,4 @@
-//! Writes or accumulates rows at given indices, one after the other.
+//! Writes or accumulates rows at given indices, in the order of the indices.
 
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, EvalError};
@@ -8,7 +8,12 @@ use crate::gather::resolve_index;
 use crate::loop_nest::{Axis, Pointers, Space};
 use crate::sequential::{Number, Sequential, typed};
 use crate::simd::Isa;
-use crate::{Context, Job, Kernel, Layout, Work};
+use crate::{Context, Job, Kernel, Layout, Split, Work};
+
+/// So many consecutive entries belong to one chunk.
+const RUN: usize = 4;
+/// The fewest elements of an entry for which a scatter is shared among threads.
+const MIN_SHARED_ENTRY: usize = 64;
 
 /// Writes updates `[m, ..]`, operand 2, into the output `[n, ..]`, at the entries that operand 1,
 /// `int64[m]`, names. It replaces what is there, or else combines with it by the step of a
@@ -29,7 +34,16 @@ impl Kernel for Scatter {
         let entry = Space::new(
             (1..output.rank()).map(|axis| Axis::of(operands, axis, |operand| operand == 2)),
         );
+        // Every chunk reads all indices, so an entry has to be worth more than that.
+        let cycles = if entry.len() < MIN_SHARED_ENTRY {
+            0
+        } else {
+            entry.len() / 4
+        };
+        let runs = writes.len.div_ceil(RUN).min(context.threads);
+        let chunks = Split::for_threads(runs, cycles * writes.len / runs.max(1), context.threads);
         Box::new(ScatterJob {
+            chunks: chunks.parts,
             isa: context.isa,
             reduction: self.0,
             dtype: output.dtype,
@@ -40,7 +54,10 @@ impl Kernel for Scatter {
     }
 }
 
+/// The chunks divide the entries and not the writes, since indices may repeat, and then the order of
+/// the writes matters.
 struct ScatterJob {
+    chunks: usize,
     isa: Isa,
     reduction: Option<Reduction>,
     dtype: DType,
@@ -50,22 +67,24 @@ struct ScatterJob {
 }
 
 impl Job for ScatterJob {
-    /// One chunk, since indices may repeat, and then the order of the writes matters.
     fn work(&self) -> Work {
         Work {
-            chunks: 1,
+            chunks: self.chunks,
             scratch: 0,
             flops: 0,
         }
     }
 
-    unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
+    unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         for write in 0..self.writes.len {
             let at = operands.advance(&self.writes.strides, write);
             // SAFETY: the index exists, and once it is checked, so does the entry that it names.
             unsafe {
                 let entry =
                     resolve_index(at.0[1].cast::<i64>().read_unaligned(), self.entries.len)?;
+                if entry / RUN % self.chunks != chunk {
+                    continue;
+                }
                 let at = at.advance(&self.entries.strides, entry);
                 match self.reduction {
                     Some(how) => typed!(self.dtype, |T| self.combine::<T>(at, how)),

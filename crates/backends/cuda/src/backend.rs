@@ -57,7 +57,7 @@ impl Backend for Cuda {
             Op::AttentionBackward(_) => {
                 !(half_dtype(precision).is_some() && gradient_suits_tensor_cores(operands))
             }
-            Op::Hadamard(_) | Op::QuantizeRows(_) => true,
+            Op::QuantizeRows(_) => true,
             _ => false,
         }
     }

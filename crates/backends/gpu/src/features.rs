@@ -29,6 +29,7 @@ impl Features {
             Op::MatMul(_) | Op::Conv(_) => matches!(result, DType::F32 | DType::I32),
             Op::Attention(_)
             | Op::Softmax(_)
+            | Op::Hadamard(_)
             | Op::Norm(_)
             | Op::NormBackward(_)
             | Op::CrossEntropy(_) => result == DType::F32,

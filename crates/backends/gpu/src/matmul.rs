@@ -8,8 +8,7 @@ use schwann_compiler::lower::{
 use schwann_ir::ops::{self, BinaryFn};
 use schwann_ir::{DType, Dim, Node, Op};
 use schwann_plan::{
-    Compute, Contraction, Conv, Format, Instruction, MatMul, Source, View, WeightEncoding,
-    row_major,
+    Compute, Contraction, Conv, Format, Instruction, MatMul, Source, View, row_major,
 };
 
 use crate::prepack::{lay_out, scale_into_fp16};
@@ -29,7 +28,9 @@ pub fn lower_matmul(builder: &mut SegmentBuilder, node: &Node, epilogue: Epilogu
         .filter(|weight| builder.is_frozen(weight.dequantizer.results[0]));
     if let Some(weight) = narrow {
         let k = &left.shape[left.rank() - 1];
-        contraction.weight_bits = Some(weight.encoding.bits_per_word());
+        let codes = weight.codes();
+        contraction.weight_bits = Some(codes.map_or(16, |codes| codes.bits.next_power_of_two()));
+        contraction.weight_levels = codes.and_then(|codes| codes.levels);
         own.extend(narrow_operands(builder, &weight, k));
     } else {
         let columns = axes.right_by_columns(&right);
@@ -138,8 +139,13 @@ fn arithmetic(builder: &SegmentBuilder, node: &Node) -> Contraction {
 /// The operands that stand for a narrow weight in a matmul over `k` terms.
 fn narrow_operands(builder: &mut SegmentBuilder, weight: &NarrowWeight, k: &Dim) -> Vec<View> {
     let node = weight.dequantizer;
-    if let WeightEncoding::Codes { .. } = weight.encoding {
-        let codes = builder.operand(node, 0);
+    if let Some(stored) = weight.codes() {
+        // The matvecs take whole vectors of whole codes.
+        let codes = if stored.has_groups() {
+            builder.unpacked_codes(weight, 0)
+        } else {
+            builder.operand(node, 0)
+        };
         let scales = stored_operand(builder, node, 1);
         return vec![codes, scales, stored_operand(builder, node, 2)];
     }

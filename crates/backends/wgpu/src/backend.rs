@@ -36,10 +36,7 @@ impl Backend for Capabilities {
     }
 
     fn expands(&self, op: &Op, _operands: &[Type], _precision: &Precision) -> bool {
-        matches!(
-            op,
-            Op::AttentionBackward(_) | Op::Hadamard(_) | Op::QuantizeRows(_)
-        )
+        matches!(op, Op::AttentionBackward(_) | Op::QuantizeRows(_))
     }
 
     fn supports(&self, graph: &Graph, node: &Node) -> bool {

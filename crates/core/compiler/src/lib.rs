@@ -41,7 +41,9 @@ use schwann_plan::Plan;
 pub use shard::{Sharded, Style, TensorPlan, TensorShard, cut_stages, shard};
 pub use specialize::{Assumptions, Specialized, specialize};
 pub use subgraph::{Dependencies, SubgraphExtractor};
-pub use weight_quantization::{ParallelFor, WeightFormat, quantize_weights, quantized_graph};
+pub use weight_quantization::{
+    Blocks, InputStatistics, QuantizationPlan, QuantizedWeight, Rotation, WeightFormat,
+};
 
 /// The plan that runs `graph` on `backends`.
 pub fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {

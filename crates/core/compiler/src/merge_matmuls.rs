@@ -123,7 +123,7 @@ fn form(graph: &Graph, value: Value) -> String {
     let mut form = format!("{dtype} {}", node.op.mnemonic());
     if let Op::Dequantize(dequantize) = &node.op {
         let blocks = &graph.ty(node.operands[0]).shape[1..];
-        form += &format!(" {} {blocks:?}", dequantize.bits);
+        form += &format!(" {dequantize:?} {blocks:?}");
     }
     if node.op.kind() == Kind::View || matches!(node.op, Op::Cast(_) | Op::Dequantize(_)) {
         for &operand in &node.operands {

@@ -270,6 +270,13 @@ impl Graph {
         builder.finish()
     }
 
+    /// This graph with some of its values as further outputs.
+    #[must_use]
+    pub fn with_outputs(mut self, outputs: impl IntoIterator<Item = Port>) -> Self {
+        self.outputs.extend(outputs);
+        self
+    }
+
     /// Gives `builder` inputs like this graph's.
     pub fn declare_inputs<'g>(&self, builder: &'g Builder) -> Vec<Expr<'g>> {
         self.inputs

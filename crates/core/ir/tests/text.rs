@@ -66,7 +66,8 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
   %53 = const(value=uint8[2, 1] [7, 200])
   %54 = cast(%51, to=float32)
   %55 = dequantize(%53, %54, %54, bits=4)
-  return m = %55, a = %12, b = %21, c = %25, d = %33, e = %36, f = %37, g = %40, h = %41, i = %43, j = %47, k = %49, l = %52
+  %56 = dequantize(%53, %54, %54, bits=4, levels=normal)
+  return m = %55, n = %56, a = %12, b = %21, c = %25, d = %33, e = %36, f = %37, g = %40, h = %41, i = %43, j = %47, k = %49, l = %52
 }"#;
 
 fn assert_round_trip(graph: &Graph) {

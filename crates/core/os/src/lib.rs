@@ -16,6 +16,7 @@ pub mod lock;
 pub mod machine;
 mod mapping;
 pub mod memory;
+pub mod numa;
 pub mod process;
 
 pub use atomic::write_atomically;

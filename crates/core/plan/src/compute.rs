@@ -40,9 +40,13 @@ pub enum Compute {
     CrossEntropy,
     /// Turns block-quantized codes into `f32`. The output, the codes, the scales and the zero
     /// points each have a row for every block.
-    Dequantize {
-        /// The bits in each code.
-        bits: usize,
+    Dequantize(ops::Dequantize),
+    /// Gives a byte for each code of the one input, which has a row for every block.
+    UnpackCodes {
+        /// How the codes are stored.
+        codes: ops::Dequantize,
+        /// How far each level is shifted up in its byte.
+        shift: usize,
     },
     /// Looks elements up by index. The table and the `int64` indices have the output's shape, and
     /// the table has one more axis at the end, which the indices select from.
@@ -85,7 +89,7 @@ pub enum Compute {
     },
     /// Merges the partial results of [`Compute::PagedAttention`], and normalizes them.
     AttentionCombine(ops::EmptyRows),
-    /// Applies [`ops::Hadamard`] to the one input.
+    /// Applies [`ops::Hadamard`]. The inputs are those of the operator.
     Hadamard,
     /// Applies [`ops::QuantizeRows`] to the one input.
     QuantizeRows,
@@ -176,7 +180,8 @@ impl Compute {
             Self::Norm(norm) => norm_name(norm).into(),
             Self::NormBackward(norm) => format!("{}_backward", norm_name(norm)),
             Self::CrossEntropy => "cross_entropy".into(),
-            Self::Dequantize { .. } => "dequantize".into(),
+            Self::Dequantize(_) => "dequantize".into(),
+            Self::UnpackCodes { .. } => "unpack_codes".into(),
             Self::Gather => "gather".into(),
             Self::Scatter(_) => "scatter".into(),
             Self::Scan(reduction) => format!("scan_{reduction}"),
@@ -242,7 +247,8 @@ impl Compute {
             | Self::Softmax
             | Self::Norm(_)
             | Self::NormBackward(_)
-            | Self::Dequantize { .. }
+            | Self::Dequantize(_)
+            | Self::UnpackCodes { .. }
             | Self::Scan(_)
             | Self::ArgSort { .. }
             | Self::NonMaxSuppression

@@ -73,6 +73,8 @@ pub struct Contraction {
     /// If the right operand is stored in fewer bits, how many. Below 16 it comes as the three
     /// operands of a [`Dequantize`](ops::Dequantize) that gives `[N, at least K]`.
     pub weight_bits: Option<usize>,
+    /// The table of levels of that dequantization, if it has one.
+    pub weight_levels: Option<ops::Levels>,
     /// Finishes each sum, which is its operand 0. Its other operands have the output's shape.
     pub epilogue: Expression,
     /// How many instructions at the start of the epilogue only apply scales. Names leave them out.
@@ -80,6 +82,13 @@ pub struct Contraction {
 }
 
 impl Contraction {
+    /// The dequantization of the right operand, if that is quantized.
+    pub fn weight_codes(&self) -> Option<ops::Dequantize> {
+        let bits = self.weight_bits.filter(|&bits| bits < 16)?;
+        let levels = self.weight_levels;
+        Some(ops::Dequantize { bits, levels })
+    }
+
     /// The name for profiles, if `kernel` computes it in `arithmetic`.
     pub fn name_as(&self, kernel: &str, arithmetic: &str) -> String {
         let mut name = kernel.to_owned();
@@ -162,7 +171,7 @@ impl PackedMatMul {
             Encoded(WeightEncoding::Bf16 | WeightEncoding::F16) => "_w16",
             Encoded(WeightEncoding::Codes { bits, .. }) => &format!("_w{bits}"),
             Encoded(WeightEncoding::Pairs { bits, .. }) => &format!("_int16_w{bits}"),
-            Blocks { format, .. } => &format!("_int8_w{}", format.bits),
+            Blocks { codes, .. } => &format!("_int8_w{}", codes.bits),
             Strided | Panels(DotType::F32) => "",
             Panels(DotType::Bf16) => "_bf16",
             Panels(DotType::I16) => "_int16",
@@ -187,8 +196,8 @@ pub enum RightLayout {
         format: ByteBlocks,
         /// Whether the blocks have offsets.
         has_offsets: bool,
-        /// [`DotType::SignedBytes`], or [`DotType::Bytes`] with the codes as the unsigned side.
-        dot_type: DotType,
+        /// How the codes are stored, in 4 to 8 bits.
+        codes: ops::Dequantize,
     },
     /// As `[batch.., K, N]` of `f32` with any strides. The kernel packs one block at a time.
     Strided,

@@ -42,18 +42,18 @@ pub enum QuantizeMode {
 ///
 /// A block of the left operand is its `i8`, and then three words: their scale over
 /// [`Self::MIDDLE`], their sum times minus `MIDDLE` as an `i32`, and their sum times their scale.
-/// Against 4-bit codes, each eight `i8` are stored with the even ones first.
 ///
-/// The panels of the right operand hold 32 bits of neighbouring codes for each column. A code is
-/// the top of a byte, which stands for `(byte / MIDDLE - 1) * scale + offset`. For signed dot
-/// products its top bit is flipped. The scales and any offsets follow as operands, each
+/// The panels of the right operand hold 32 bits of the stored codes for each column. A code's level
+/// is the top of a byte, which stands for `(byte / MIDDLE - 1) * scale + offset`. For signed dot
+/// products, 8-bit codes have their top bit flipped. The scales and any offsets follow as operands, each
 /// `int16[panels, blocks, width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ByteBlocks {
     /// The elements of a block, a multiple of 16.
     pub len: usize,
-    /// The bits in each code: 4 or 8.
-    pub bits: usize,
+    /// Whether each eight `i8` are stored with the even ones first, to meet codes of fewer than
+    /// eight bits.
+    pub is_interleaved: bool,
 }
 
 impl ByteBlocks {

@@ -92,6 +92,10 @@ pub struct StepTime {
     pub time: Range<Instant>,
     /// For each thread that took part, when it began and ended.
     pub spans: Vec<(usize, Range<Instant>)>,
+    /// The seconds that each of its chunks took on the host.
+    pub chunks: Vec<f32>,
+    /// Whether it may run beside the step before it, with no barrier between them.
+    pub overlaps: bool,
     /// The temporaries that it is the first to write: their ranges in the workspace, and for how
     /// many steps they live.
     pub temporaries: Vec<(Range<usize>, usize)>,
@@ -147,6 +151,8 @@ impl StepTime {
             bytes: bytes.sum::<usize>() as u64,
             spans: vec![(0, time.clone())],
             time,
+            chunks: Vec::new(),
+            overlaps: false,
             temporaries: Vec::new(),
         }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use schwann_ir::{Datum, Sizes};
+use schwann_os::machine::numa_nodes;
 use schwann_plan::{Location, Plan, Program, Segment, Statement};
 
 use crate::binding::Binding;
@@ -12,6 +13,7 @@ use crate::offload::{Offloaded, Readers};
 use crate::recent::Recent;
 use crate::run::{Driver, Frame, Run};
 use crate::step_jobs::Kernels;
+use crate::topology::{Topology, allowed};
 use crate::uploads::Constants;
 use crate::{ExecutionContext, Mirror, Placed, RunControl, RunError, Store};
 
@@ -62,8 +64,10 @@ impl Executable {
         let workspaces = (0..context.placement.replicas())
             .map(|_| Workspaces::new(context.meter.clone()))
             .collect();
+        let loaded = load(program, store, &constants, &context)?;
+        spread_over_nodes(&loaded, &context);
         Ok(Self {
-            loaded: load(program, store, &constants, &context)?,
+            loaded,
             host_reads: host_reads.collect(),
             plan,
             context,
@@ -195,6 +199,30 @@ fn load(
         });
     }
     Ok(loaded)
+}
+
+/// Spreads the weights over the NUMA nodes that the threads span. Left on one, they would be read
+/// with the bandwidth of that one.
+fn spread_over_nodes(loaded: &[LoadedStatement], context: &ExecutionContext) {
+    let threads = context.machine.threads * context.placement.replicas();
+    let nodes = numa_nodes();
+    if nodes.len() < 2 {
+        return;
+    }
+    let Some(cores) = Topology::of_this_machine(&allowed()).spanned_nodes(threads) else {
+        return;
+    };
+    let spanned = nodes
+        .iter()
+        .filter(|node| cores.iter().any(|core| node.cores.contains(core)));
+    let ids = Vec::from_iter(spanned.map(|node| node.id));
+    for statement in loaded {
+        if let LoadedStatement::Host(segment) = statement {
+            for contents in segment.contents.iter().flatten() {
+                schwann_os::numa::interleave(contents, &ids);
+            }
+        }
+    }
 }
 
 impl HostSegment {

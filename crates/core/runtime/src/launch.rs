@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use schwann_ir::Sizes;
@@ -78,7 +78,7 @@ impl Launch<'_> {
         calls: Range<usize>,
         cancellation: &Cancellation,
     ) -> Result<(), RunError> {
-        self.run_around(calls, None, |_, _, work| {
+        self.run_around(calls, None, |_, work| {
             cancellation.check().and_then(|()| work())
         })
     }
@@ -94,13 +94,20 @@ impl Launch<'_> {
         let spans: Vec<_> = (0..self.binding.threads)
             .map(|_| Mutex::new(vec![None::<Range<Instant>>; calls.len()]))
             .collect();
+        let schedule = &self.binding.schedule[calls.clone()];
+        let chunks: Vec<Vec<OnceLock<f32>>> = schedule
+            .iter()
+            .map(|step| vec![OnceLock::new(); step.chunks])
+            .collect();
         let mut times = Vec::new();
-        self.run_around(calls.clone(), Some(&mut times), |call, thread_id, work| {
+        self.run_around(calls.clone(), Some(&mut times), |item, work| {
             let start = Instant::now();
             let outcome = cancellation.check().and_then(|()| work());
-            lock(&spans[thread_id])[call]
+            let end = Instant::now();
+            lock(&spans[item.thread_id])[item.step]
                 .get_or_insert(start..start)
-                .end = Instant::now();
+                .end = end;
+            _ = chunks[item.step][item.chunk].set((end - start).as_secs_f32());
             outcome
         })?;
         let timed = calls.zip(times).enumerate().map(|(index, (call, time))| {
@@ -118,6 +125,12 @@ impl Launch<'_> {
                     .enumerate()
                     .filter_map(|(thread_id, spans)| Some((thread_id, lock(spans)[index].clone()?)))
                     .collect(),
+                chunks: chunks[index]
+                    .iter()
+                    .flat_map(OnceLock::get)
+                    .copied()
+                    .collect(),
+                overlaps: schedule[index].overlaps,
                 temporaries: born.into_iter().collect(),
                 ..StepTime::of(self.segment, step, sizes, len, flops, time)
             }
@@ -125,12 +138,12 @@ impl Launch<'_> {
         Ok(timed.collect())
     }
 
-    /// `around` is given the index of a call among `calls`, a thread id, and the work of one chunk.
+    /// `around` is given each chunk, whose step counts from the first of `calls`, and its work.
     fn run_around(
         &mut self,
         calls: Range<usize>,
         times: Option<&mut Vec<Range<Instant>>>,
-        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), RunError>) -> Result<(), RunError> + Sync,
+        around: impl Fn(WorkItem, &dyn Fn() -> Result<(), RunError>) -> Result<(), RunError> + Sync,
     ) -> Result<(), RunError> {
         let memory = RunMemory {
             binding: self.binding,
@@ -143,7 +156,7 @@ impl Launch<'_> {
             self.binding.threads,
             times,
             |step, chunks| memory.streamed_weights(first + step, chunks),
-            |item| around(item.step, item.thread_id, &|| memory.run_chunk(first, item)),
+            |item| around(item, &|| memory.run_chunk(first, item)),
         );
         result.map_err(|(step, error)| error.at(&origin(self.step(first + step))))
     }

@@ -220,6 +220,8 @@ impl Run<'_, '_, '_> {
                 stage: driver.placement.stage(),
                 spans: vec![(0, time.clone())],
                 time,
+                chunks: Vec::new(),
+                overlaps: false,
                 temporaries: Vec::new(),
             });
         }

@@ -182,3 +182,11 @@ fn a_run_has_a_thread_for_each_physical_core_but_two_on_a_lone_one() {
         [48, 4, 2, 1]
     );
 }
+
+#[test]
+fn weights_are_spread_only_if_the_threads_need_several_nodes() {
+    let spanned = |allowed, threads| topology(&plain(), allowed).spanned_nodes(threads);
+    assert_eq!(spanned("0-63", 33), Some(cores("0,32")));
+    assert_eq!(spanned("0-63", 32), None);
+    assert_eq!(spanned("0-31", 64), None);
+}

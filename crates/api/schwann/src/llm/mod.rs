@@ -1,11 +1,14 @@
 //! Generating text.
 
+pub(crate) mod calibration;
 mod decoding;
 pub(crate) mod device;
+pub(crate) mod divergence;
 mod draft;
 mod engines;
 pub(crate) mod kv_cache;
 pub(crate) mod model;
+mod reader;
 mod stream;
 
 use std::fmt;

@@ -21,6 +21,15 @@ use crate::{Error, ErrorKind, Model, Options, Tensor, Value};
 
 /// Allocates a KV cache for `model`, and makes the scheduler that runs its forward pass.
 pub(super) fn scheduler(model: &Arc<Model>, options: &Options) -> Result<Scheduler, Error> {
+    observed_scheduler(model, options, |_| {})
+}
+
+/// As [`scheduler`]. `observe` gets the outputs of each forward pass first, and may take some out.
+pub(super) fn observed_scheduler(
+    model: &Arc<Model>,
+    options: &Options,
+    observe: impl Fn(&mut Vec<schwann_ir::Tensor>) + Send + Sync + 'static,
+) -> Result<Scheduler, Error> {
     let config = model
         .definition
         .metadata
@@ -115,10 +124,9 @@ pub(super) fn scheduler(model: &Arc<Model>, options: &Options) -> Result<Schedul
         let outputs = runner.compute_paged(inputs, control, paging);
         runner.count(start, &outputs);
         let outputs = outputs.map_err(|error| error.to_string())?;
-        Ok(outputs
-            .tensors()
-            .map(|(_, tensor)| tensor.0.clone())
-            .collect())
+        let mut outputs = Vec::from_iter(outputs.tensors().map(|(_, tensor)| tensor.0.clone()));
+        observe(&mut outputs);
+        Ok(outputs)
     };
     let scheduler = Scheduler::new(config, Box::new(forward), &cache, device_config(model))
         .map_err(|error| Cause::of_kind(ErrorKind::System, error))?;

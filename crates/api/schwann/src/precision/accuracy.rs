@@ -22,6 +22,10 @@ pub struct Accuracy {
     pub mismatch_rate: Option<f64>,
     /// The share of rows whose largest score is in the same place, if an output looks like scores.
     pub top1_agreement: Option<f64>,
+    /// For a language model, the mean KL divergence of its next-token probabilities from those in
+    /// `f32`, in nats.
+    #[serde(default)]
+    pub kl_divergence: Option<f64>,
     /// The time of a run in `f32`, divided by the time at the chosen precision.
     pub speedup: f64,
     /// The layers that do most harm in the type that was asked for, the worst first.

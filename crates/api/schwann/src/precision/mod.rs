@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 pub use accuracy::{Accuracy, LayerError};
 pub use samples::Samples;
 use schwann_artifact::Definition;
-use schwann_compiler::{Format, Layer, Precision, WeightFormat, quantize_weights};
-use schwann_cpu::Target;
+use schwann_compiler::{Format, Layer, Precision, QuantizationPlan, WeightFormat};
+use schwann_cpu::{Target, quantize_weights};
 use schwann_ir::{DType, Graph, Node, Op};
 use schwann_plan::DotType;
 use schwann_runtime::{Device, ExecutionContext, Store};
@@ -18,6 +18,8 @@ use serde::Serialize;
 use tuning::Tuner;
 
 use crate::error::Cause;
+#[cfg(feature = "llm")]
+use crate::llm::{calibration::calibrate, divergence};
 use crate::options::Choice;
 use crate::{Error, Model, language};
 
@@ -60,36 +62,45 @@ impl PrecisionOptions {
         let precision = self.precision(has_fast_int8)?;
         let weights = self.weights(definition.weights)?;
         self.check_budget()?;
-        let exact = match &self.samples {
+        let original = match &self.samples {
             Some(_) if definition.weights != WeightFormat::F32 => {
                 return Err(Cause::AlreadyQuantized(definition.weights).into());
             }
-            Some(_) => Some(Model::assemble(
+            Some(samples) if samples.count == 0 => return Err(Cause::NoSamples.into()),
+            Some(_) => Some((
                 with_precision(&definition, Precision::default()),
                 store.clone(),
-                context,
-            )?),
+            )),
             None => None,
         };
+        let is_language = definition.metadata.contains_key(language::MODEL_CONFIG);
+        if is_language && self.max_error.is_some() {
+            return Err(Cause::LanguageBudget.into());
+        }
 
         if weights != definition.weights {
             let mut plain = store
                 .plain_weights(context.machine)
                 .map_err(Cause::Prepare)?;
             drop(store);
+            let (plan, statistics) = match is_language {
+                #[cfg(feature = "llm")]
+                true => calibrate(&definition, &plain, weights, self.samples.as_ref(), context)?,
+                _ => (
+                    QuantizationPlan::plain(&definition.graph, weights),
+                    BTreeMap::new(),
+                ),
+            };
+            let graph = &definition.graph;
             definition = Definition {
-                graph: quantize_weights(&definition.graph, &mut plain, weights, &|count, work| {
-                    schwann_runtime::for_each(context.threads(), 0..count, work)
-                }),
+                graph: quantize_weights(graph, &mut plain, plan, statistics, context.machine),
                 weights,
                 ..definition
             };
             definition.metadata.remove(ACCURACY);
             store = Store::borrowing(plain);
             // The artifact of a language model gets the arithmetic that its checkpoint would.
-            if definition.metadata.contains_key(language::MODEL_CONFIG)
-                && definition.precision == Precision::default()
-            {
+            if is_language && definition.precision == Precision::default() {
                 let is_quantized = matches!(weights, WeightFormat::Int8 | WeightFormat::Int4);
                 definition.precision = language::default_precision(is_quantized);
             }
@@ -97,10 +108,17 @@ impl PrecisionOptions {
         if let Some(precision) = precision.filter(|precision| *precision != definition.precision) {
             definition = with_precision(&definition, precision);
         }
-        let Some((samples, exact)) = self.samples.as_ref().zip(exact) else {
+        let Some((samples, (exact, exact_store))) = self.samples.as_ref().zip(original) else {
             return assemble(definition, store);
         };
+        #[cfg(feature = "llm")]
+        if is_language {
+            let model = Model::assemble(definition, store, context)?;
+            let (model, accuracy) = divergence::measure(model, exact, exact_store, samples)?;
+            return Ok(with_accuracy(model, &accuracy));
+        }
 
+        let exact = Model::assemble(exact, exact_store, context)?;
         let wide = match weights {
             WeightFormat::F32 => None,
             _ => Some(Model::assemble(
@@ -118,12 +136,8 @@ impl PrecisionOptions {
         };
         let (tuned, accuracy) = tuner.tune(definition.precision.clone(), self.max_error)?;
         let definition = with_precision(&definition, tuned.definition.precision.clone());
-        let mut model = Model::assemble(definition, tuned.store(), context)?;
-        model.definition.metadata.insert(
-            ACCURACY.into(),
-            serde_json::to_value(accuracy).expect("it is plain data"),
-        );
-        Ok(model)
+        let model = Model::assemble(definition, tuned.store(), context)?;
+        Ok(with_accuracy(model, &accuracy))
     }
 
     fn check_budget(&self) -> Result<(), Cause> {
@@ -184,6 +198,12 @@ fn with_precision(definition: &Definition, precision: Precision) -> Definition {
     changed
 }
 
+fn with_accuracy(mut model: Model, accuracy: &Accuracy) -> Model {
+    let accuracy = serde_json::to_value(accuracy).expect("it is plain data");
+    model.definition.metadata.insert(ACCURACY.into(), accuracy);
+    model
+}
+
 /// The arithmetic of a model.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -219,7 +239,7 @@ impl PrecisionInfo {
         let is_exact = *weighted == Format::F32 && definition.weights == WeightFormat::F32;
         let about_error = match &accuracy {
             None if is_exact => None,
-            // Samples cannot measure a language model.
+            // Its narrow formats are calibrated, and their usual error is documented.
             None if definition.metadata.contains_key(language::MODEL_CONFIG) => None,
             None => Some("the error is unmeasured; compile with samples to measure it".into()),
             Some(measured) => (measured.isa != processor || measured.release != crate::VERSION)
@@ -281,7 +301,7 @@ fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
     } = &model.definition;
     let is_stored = |node: &&Node| match (&node.op, weights) {
         (Op::Param(param), WeightFormat::Bf16) => param.ty.dtype == DType::BF16,
-        (Op::Dequantize(op), WeightFormat::Int4) => op.bits == 4,
+        (Op::Dequantize(op), WeightFormat::Int4) => op.bits < 8,
         (op, _) => matches!(op, Op::Dequantize(_)),
     };
     let casts_nothing =

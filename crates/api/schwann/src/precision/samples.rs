@@ -75,6 +75,16 @@ impl Samples {
         Ok(())
     }
 
+    /// The sample with this `index`, which has to be a text.
+    #[cfg(feature = "llm")]
+    pub(crate) fn text(&self, index: usize) -> Result<String, Cause> {
+        let SampleSource::Inputs(read) = &self.source else {
+            return Err(Cause::LanguageSamples);
+        };
+        let input = read(index).map_err(|problem| Cause::Sample { index, problem })?;
+        input.text().map(String::from).ok_or(Cause::LanguageSamples)
+    }
+
     /// The model whose outputs are compared: `model` itself, or for texts and images `model` with
     /// its pooling or head.
     pub(super) fn subject<'m>(&self, model: &'m Model) -> Result<&'m Model, Error> {

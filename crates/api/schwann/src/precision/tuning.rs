@@ -44,9 +44,6 @@ impl Tuner<'_> {
         precision: Precision,
         budget: Option<f64>,
     ) -> Result<(Model, Accuracy), Error> {
-        self.exact
-            .expect_no_state()
-            .map_err(|_| Cause::LanguageSamples)?;
         if self.samples.count() == 0 {
             return Err(Cause::NoSamples.into());
         }
@@ -66,6 +63,7 @@ impl Tuner<'_> {
             error: stats.error,
             mismatch_rate: stats.mismatch_rate,
             top1_agreement: stats.top1_agreement(),
+            kl_divergence: None,
             speedup: self.speedup(&model)?,
             worst_layers: worst.collect(),
             max_error: budget,

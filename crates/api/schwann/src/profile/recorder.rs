@@ -93,6 +93,10 @@ pub struct StepProfile {
     pub bytes: u64,
     /// For each thread that took part, its number in the run, and when it began and ended.
     pub spans: Vec<(usize, [f64; 2])>,
+    /// On a CPU, the seconds of each chunk, which is the work that a thread takes at a time.
+    pub chunks: Vec<f32>,
+    /// Whether the step may run beside the one before it, with no barrier between them.
+    pub overlaps: bool,
     /// The temporaries that the step is the first to write.
     pub temporaries: Vec<Temporary>,
 }
@@ -203,6 +207,8 @@ impl StepProfile {
                 .iter()
                 .map(|(thread, span)| (*thread, [span.start, span.end].map(seconds)))
                 .collect(),
+            chunks: call.chunks.clone(),
+            overlaps: call.overlaps,
             temporaries: temporaries.collect(),
         }
     }

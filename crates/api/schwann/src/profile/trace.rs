@@ -56,17 +56,21 @@ impl<'a> Trace<'a> {
         let arguments = json!({"precision": run.precision, "isa": run.isa});
         self.add_slice(track, run.phase, start, end, &arguments);
         for step in &run.steps {
-            let arguments = json!({
+            let mut arguments = json!({
                 "nodes": step.nodes,
                 "shape": step.shape,
                 "flops": step.flops,
                 "bytes": step.bytes,
                 "stage": step.stage,
+                "overlaps": step.overlaps,
+                "chunks": step.chunks,
             });
             for &(thread, [start, end]) in &step.spans {
                 let thread = Some(thread);
                 let track = Track { thread, ..track };
                 self.add_slice(track, &step.kernel, start, end, &arguments);
+                // Once is enough, and with many threads they would fill the file.
+                arguments["chunks"] = Value::Null;
             }
         }
     }

@@ -52,11 +52,12 @@ impl Roofline {
             }
         };
         let each: Vec<Self> = thread::scope(|scope| {
-            let threads: Vec<_> = (0..cores).map(|_| scope.spawn(measure_core)).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().expect("measuring does not panic"))
-                .collect()
+            let others: Vec<_> = (1..cores).map(|_| scope.spawn(measure_core)).collect();
+            let mut each = vec![measure_core()];
+            for other in others {
+                each.push(other.join().expect("measuring does not panic"));
+            }
+            each
         });
         Self {
             peak_gflops: each.iter().map(|core| core.peak_gflops).sum(),

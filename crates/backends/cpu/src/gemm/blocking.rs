@@ -95,10 +95,11 @@ pub(super) struct GemmSize {
 /// How a GEMM is cut into chunks: by batch, then by M-block, then by group of panels.
 pub(super) struct Blocking {
     batches: Split,
-    /// In units of MR rows, so that only the last M-block has partial tiles.
+    /// In units of `mr` rows, so that only the last M-block has partial tiles.
     m_blocks: Split,
     panel_groups: Split,
     m: usize,
+    mr: usize,
     /// Whether every chunk has all rows of the only matrix, so that each panel is read once.
     pub cuts_only_n: bool,
 }
@@ -111,8 +112,8 @@ pub(super) struct ChunkRanges {
 }
 
 impl Blocking {
-    /// A group of panels has at least `min_columns`, as far as every thread still gets one.
-    pub fn new(size: GemmSize, min_columns: usize, threads: usize) -> Self {
+    /// For tiles of `mr` rows. A group of panels has at least `min_columns`, as far as every thread still gets one.
+    pub fn new(size: GemmSize, mr: usize, min_columns: usize, threads: usize) -> Self {
         /// A chunk should repay filling its table of rows, and no more: small ones balance the
         /// threads.
         const CHUNK_CYCLES: usize = 40_000;
@@ -123,7 +124,7 @@ impl Blocking {
             k,
             nr,
         } = size;
-        let tiles = m.div_ceil(MR);
+        let tiles = m.div_ceil(mr);
         let tile_cycles = (k + 8) * 12;
         let worthwhile = Split::for_threads(batches * tiles * panels, tile_cycles, threads).parts;
         let threads_per_matrix = threads.min(worthwhile).div_ceil(batches);
@@ -132,7 +133,7 @@ impl Blocking {
         // L2.
         let row_bytes = k.clamp(1, KC) * F32 as usize;
         let mc = (l2_cache_bytes() * 5 / 8 / row_bytes).clamp(8 * MR, MC);
-        let mut m_blocks = tiles.div_ceil(mc / MR);
+        let mut m_blocks = tiles.div_ceil(mc / mr);
         // Threads share out the larger operand, so that each reads only its own part of it.
         if m_blocks > 1 || m > panels * nr || panels < threads_per_matrix {
             m_blocks = m_blocks.next_multiple_of(threads_per_matrix);
@@ -155,6 +156,7 @@ impl Blocking {
             m_blocks,
             panel_groups,
             m,
+            mr,
             cuts_only_n: batches == 1 && m_blocks.parts == 1,
         }
     }
@@ -169,7 +171,7 @@ impl Blocking {
         let tiles = self.m_blocks.range(block % self.m_blocks.parts);
         ChunkRanges {
             batches: self.batches.range(block / self.m_blocks.parts),
-            rows: tiles.start * MR..self.m.min(tiles.end * MR),
+            rows: tiles.start * self.mr..self.m.min(tiles.end * self.mr),
             panels: self.panel_groups.range(group),
         }
     }

@@ -14,7 +14,7 @@ const SCALES: usize = RIGHT + 1;
 /// The vectors across the widest panel.
 pub(super) const MAX_TILE_VECTORS: usize = 4;
 /// How many bytes ahead a GEMV prefetches the weights.
-pub(super) const GEMV_LOOKAHEAD: usize = 8192;
+pub(super) const GEMV_LOOKAHEAD: usize = 4096;
 
 /// A weight format that is bound to its operands.
 pub(super) struct Dequantizer {

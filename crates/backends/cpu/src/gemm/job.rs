@@ -119,6 +119,86 @@ impl Chunk<'_> {
     }
 }
 
+/// One K-block of one panel.
+#[derive(Clone, Copy)]
+struct PanelBlock<'a> {
+    /// The start of the panel.
+    at: &'a Pointers,
+    k_block: &'a KBlock,
+    columns: usize,
+    /// Where the K-block that follows is stored, which is prefetched meanwhile.
+    next: *mut u8,
+}
+
+/// The innermost loops of a GEMM, with the form of right operand that they read.
+trait Microkernel {
+    /// Where `k_block` of the panel at `at` is stored.
+    fn stored_block(&self, at: &Pointers, k_block: &KBlock, nr: usize) -> *mut u8;
+
+    /// Adds `block` to the output, and applies the epilogue after the last one of a panel.
+    ///
+    /// # Safety
+    /// The block must be one of the chunk, and the chunk one of `job`.
+    unsafe fn multiply_block(
+        &self,
+        job: &GemmJob,
+        chunk: &Chunk,
+        block: PanelBlock,
+    ) -> Result<(), EvalError>;
+}
+
+impl Microkernel for RightOperand {
+    fn stored_block(&self, at: &Pointers, k_block: &KBlock, nr: usize) -> *mut u8 {
+        let k = k_block.span.start;
+        match self {
+            Self::Unpacked(unpacked) => at.0[RIGHT].wrapping_offset(k as isize * unpacked.k_stride),
+            _ => at.0[RIGHT].wrapping_add(k * nr * self.bits_per_word() / 8),
+        }
+    }
+
+    unsafe fn multiply_block(
+        &self,
+        job: &GemmJob,
+        chunk: &Chunk,
+        block: PanelBlock,
+    ) -> Result<(), EvalError> {
+        // SAFETY: the caller vouches for the block.
+        unsafe {
+            job.gemm_block(chunk, self, block);
+            if block.k_block.is_last {
+                job.apply_epilogue_tail(chunk, block.at, block.columns)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Microkernel for BlockPanels {
+    fn stored_block(&self, at: &Pointers, k_block: &KBlock, _nr: usize) -> *mut u8 {
+        self.codes(at, k_block.span.start)
+    }
+
+    unsafe fn multiply_block(
+        &self,
+        job: &GemmJob,
+        chunk: &Chunk,
+        block: PanelBlock,
+    ) -> Result<(), EvalError> {
+        let rows = chunk.rows_at(block.at);
+        let part = (block.k_block.span.clone(), block.columns);
+        // SAFETY: the caller vouches for the block, and `bind` made the chunk's buffer.
+        unsafe {
+            dispatch!(job.isa, |simd| {
+                self.multiply(simd, rows, block.at, part, chunk.buffer, block.next)
+            });
+            if block.k_block.is_last {
+                job.apply_epilogue(chunk, block.at, block.columns)?;
+            }
+        }
+        Ok(())
+    }
+}
+
 // The unsafe methods share the conditions of `Job::run`. A `Chunk` must be one of this job's, and
 // `at` the start of one of its panels.
 impl GemmJob {
@@ -184,7 +264,7 @@ impl GemmJob {
         unsafe {
             match &self.algorithm {
                 Algorithm::Gemm(right) => self.gemm(&chunk, right),
-                Algorithm::ByteBlocks(panels) => self.byte_block_gemm(&chunk, panels),
+                Algorithm::ByteBlocks(panels) => self.gemm(&chunk, panels),
                 Algorithm::RowMajorGemv(unpacked) => self.row_major_gemv(&chunk, *unpacked),
                 Algorithm::QuantizedGemv(dequantizer) => {
                     self.quantized_gemv(&chunk, dequantizer, reuses_rows)
@@ -194,7 +274,7 @@ impl GemmJob {
     }
 
     /// Runs the microkernel on each K-block of each panel.
-    unsafe fn gemm(&self, chunk: &Chunk, right: &RightOperand) -> Result<(), EvalError> {
+    unsafe fn gemm(&self, chunk: &Chunk, right: &impl Microkernel) -> Result<(), EvalError> {
         // A recurrent cell multiplies one row by the same weights again and again. Going through
         // them back and forth finds the latest still in the cache, even if they do not all fit.
         let is_reversed = chunk.rows.len() == 1
@@ -205,49 +285,17 @@ impl GemmJob {
             let next_chunk = self.start_of_next_chunk(chunk, batch, &origin);
             let mut blocks = self.blocks(chunk.panels.clone(), is_reversed).peekable();
             while let Some((panel, k_block)) = blocks.next() {
-                let prefetched = match blocks.peek() {
-                    Some(&(panel, k_block)) => {
-                        self.stored_block(right, &self.panel_at(&origin, panel), k_block)
-                    }
-                    None => next_chunk,
-                };
-                let at = self.panel_at(&origin, panel);
-                let columns = self.columns_in(panel..panel + 1);
-                // SAFETY: the panel and the K-block are the chunk's.
-                unsafe {
-                    self.gemm_block(chunk, right, &at, k_block, columns, prefetched);
-                    if k_block.is_last {
-                        self.apply_epilogue_tail(chunk, &at, columns)?;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// As [`Self::gemm`], with the microkernel for blocks of bytes.
-    unsafe fn byte_block_gemm(&self, chunk: &Chunk, right: &BlockPanels) -> Result<(), EvalError> {
-        for batch in chunk.batches.clone() {
-            let origin = self.loops.batches.at(chunk.operands, batch);
-            let next_chunk = self.start_of_next_chunk(chunk, batch, &origin);
-            let mut blocks = self.blocks(chunk.panels.clone(), false).peekable();
-            while let Some((panel, k_block)) = blocks.next() {
                 let next = blocks.peek().map_or(next_chunk, |&(panel, k_block)| {
-                    right.codes(&self.panel_at(&origin, panel), k_block.span.start)
+                    right.stored_block(&self.panel_at(&origin, panel), k_block, self.size.nr)
                 });
-                let at = self.panel_at(&origin, panel);
-                let columns = self.columns_in(panel..panel + 1);
-                let part = (k_block.span.clone(), columns);
-                // SAFETY: the panel and the K-block are the chunk's, and `bind` made its buffer and
-                // checked the dot product.
-                unsafe {
-                    dispatch!(self.isa, |simd| {
-                        right.multiply(simd, chunk.rows_at(&at), &at, part, chunk.buffer, next)
-                    });
-                    if k_block.is_last {
-                        self.apply_epilogue(chunk, &at, columns)?;
-                    }
-                }
+                let block = PanelBlock {
+                    at: &self.panel_at(&origin, panel),
+                    k_block,
+                    columns: self.columns_in(panel..panel + 1),
+                    next,
+                };
+                // SAFETY: the panel and the K-block are the chunk's.
+                unsafe { right.multiply_block(self, chunk, block)? };
             }
         }
         Ok(())
@@ -287,19 +335,17 @@ impl GemmJob {
         at.0[RIGHT]
     }
 
-    /// Adds one K-block of the panel at `at` to the output, and applies the post-ops after the last
-    /// one. Meanwhile it prefetches the K-block at `prefetched`.
-    unsafe fn gemm_block(
-        &self,
-        chunk: &Chunk,
-        right: &RightOperand,
-        at: &Pointers,
-        k_block: &KBlock,
-        columns: usize,
-        prefetched: *mut u8,
-    ) {
+    /// Adds `block` to the output with the microkernel for words, and applies the post-ops after the
+    /// last one.
+    unsafe fn gemm_block(&self, chunk: &Chunk, right: &RightOperand, block: PanelBlock) {
+        let PanelBlock {
+            at,
+            k_block,
+            columns,
+            next,
+        } = block;
         let rows = chunk.rows_at(at);
-        let stream = self.prefetch_stream(right, rows.count, prefetched);
+        let stream = self.prefetch_stream(right, rows.count, next);
         // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked, as
         // it did `dot`.
         let multiply = |post_ops: &[PostOp]| unsafe {
@@ -340,17 +386,6 @@ impl GemmJob {
         PrefetchStream { next, bytes_per_k }
     }
 
-    /// Where `k_block` of the panel at `at` is stored.
-    fn stored_block(&self, right: &RightOperand, at: &Pointers, k_block: &KBlock) -> *mut u8 {
-        let k = k_block.span.start;
-        match right {
-            RightOperand::Unpacked(unpacked) => {
-                at.0[RIGHT].wrapping_offset(k as isize * unpacked.k_stride)
-            }
-            _ => at.0[RIGHT].wrapping_add(k * self.size.nr * right.bits_per_word() / 8),
-        }
-    }
-
     /// `k_block` of the panel at `at` as the microkernel reads it: in place, or packed or
     /// dequantized into `buffer`.
     unsafe fn packed_block(
@@ -366,7 +401,7 @@ impl GemmJob {
         // enough for them.
         unsafe {
             match right {
-                RightOperand::Packed => self.stored_block(right, at, k_block),
+                RightOperand::Packed => right.stored_block(at, k_block, self.size.nr),
                 RightOperand::Unpacked(unpacked) => {
                     unpacked.pack(self.isa, buffer, self.size.nr, at.0[RIGHT], span, columns);
                     buffer

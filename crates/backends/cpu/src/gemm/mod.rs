@@ -8,7 +8,7 @@
 //! next one is prefetched, so weights stream from memory without a stall.
 //!
 //! This file checks the layouts and chooses the algorithm. `blocking` sizes the blocks and the
-//! chunks, `job` has the loop nests, and `microkernel` the innermost loop.
+//! chunks, `job` has the loop nests, and `microkernel` and `byte_blocks` the innermost loops.
 
 mod blocking;
 mod byte_blocks;
@@ -28,7 +28,7 @@ use unpacked::Unpacked;
 
 use crate::epilogue::{EpilogueSplits, PostOp};
 use crate::loop_nest::{Axis, Space};
-use crate::{Axes, Context, DotType, F32, FusedExpression, Job, Kernel, Layout};
+use crate::{Axes, Context, DotType, F32, FusedExpression, Job, Kernel, Layout, Target};
 
 const RIGHT: usize = 2;
 
@@ -62,7 +62,9 @@ impl Gemm {
 
     fn dot_type(&self) -> DotType {
         match self.right {
-            RightLayout::Panels(dot_type) | RightLayout::Blocks { dot_type, .. } => dot_type,
+            RightLayout::Panels(dot_type) => dot_type,
+            // Only its post-ops run in the microkernel for words, and any integer type serves them.
+            RightLayout::Blocks { .. } => DotType::I16,
             RightLayout::Encoded(encoding) => encoding.dot_type(),
             RightLayout::Strided => DotType::F32,
         }
@@ -93,7 +95,7 @@ impl Kernel for Gemm {
             k: k.len(),
             nr,
         };
-        let algorithm = self.algorithm(operands, &k, size);
+        let algorithm = self.algorithm(operands, &k, size, target);
         let epilogue = self.epilogue.best_for(operands);
         let prefetched = operands_that_vary_by_row(&epilogue.post_ops, &loops.rows);
         let kc = algorithm.kc(size.m);
@@ -111,7 +113,12 @@ impl Kernel for Gemm {
                 .expect("the plan was made for this target"),
             operands: operands.len(),
             k_blocks,
-            blocking: Blocking::new(size, algorithm.min_chunk_columns(), context.threads),
+            blocking: Blocking::new(
+                size,
+                algorithm.mr(),
+                algorithm.min_chunk_columns(),
+                context.threads,
+            ),
             buffer_bytes: algorithm.buffer_bytes(size),
             flops: 2 * (output.count() as u64).saturating_mul(k_elements as u64),
             algorithm,
@@ -126,17 +133,24 @@ impl Kernel for Gemm {
 
 impl Gemm {
     /// Checks the layout of the right operand, and chooses the algorithm for it.
-    fn algorithm(&self, operands: &[Layout], k_axes: &Space, size: GemmSize) -> Algorithm {
+    fn algorithm(
+        &self,
+        operands: &[Layout],
+        k_axes: &Space,
+        size: GemmSize,
+        target: Target,
+    ) -> Algorithm {
         let GemmSize { m, k, nr, .. } = size;
         let right = &operands[RIGHT];
         let stored = match self.right {
             RightLayout::Blocks {
                 format,
                 has_offsets,
-                ..
+                codes,
             } => {
                 assert_eq!(right.size_from_end(1), nr);
-                return Algorithm::ByteBlocks(BlockPanels::new(format, has_offsets, operands, m));
+                let panels = BlockPanels::new(format, codes, has_offsets, operands, m, target);
+                return Algorithm::ByteBlocks(panels);
             }
             RightLayout::Panels(_) => {
                 right.assert_word_rows();
@@ -261,6 +275,14 @@ impl Algorithm {
                 Self::QuantizedGemv(dequantizer)
             }
             right => Self::Gemm(right),
+        }
+    }
+
+    /// The most rows in a tile.
+    fn mr(&self) -> usize {
+        match self {
+            Self::ByteBlocks(panels) => panels.mr,
+            _ => MR,
         }
     }
 

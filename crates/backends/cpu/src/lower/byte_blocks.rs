@@ -2,10 +2,10 @@
 
 use schwann_compiler::lower::NarrowWeight;
 use schwann_compiler::{Layer, Precision};
-use schwann_ir::ops::BinaryFn;
-use schwann_ir::{DType, Graph, Node, Tensor};
+use schwann_ir::ops::{BinaryFn, Dequantize};
+use schwann_ir::{DType, Graph, Node, Op, Tensor, Value};
 use schwann_plan::{
-    ByteBlocks, Compute, DotType, Format, Instruction, RightLayout, Source, View, WeightEncoding,
+    ByteBlocks, Compute, Format, Instruction, RightLayout, Source, View, WeightEncoding,
 };
 
 use super::Lowering;
@@ -13,15 +13,17 @@ use super::matmul::PackedRight;
 use super::quantize::{Encoded, Encoding};
 use super::weights::has_offsets;
 use crate::Target;
+use crate::simd::Dot;
 
 /// The weight of a matmul that multiplies in blocks of bytes.
 pub(super) struct BlockWeight<'a> {
-    dequantize: &'a Node,
+    weight: NarrowWeight<'a>,
     format: ByteBlocks,
+    /// How the kernel reads the codes.
+    codes: Dequantize,
     /// The blocks of `format` in each block of the weight.
     parts: usize,
     has_offsets: bool,
-    dot_type: DotType,
 }
 
 impl<'a> BlockWeight<'a> {
@@ -33,25 +35,34 @@ impl<'a> BlockWeight<'a> {
         precision: &Precision,
         target: Target,
     ) -> Option<Self> {
-        let dot_type = target.block_dot_type()?;
+        let dot = target.block_dot()?;
         let weight = NarrowWeight::of(graph, node)?;
-        let WeightEncoding::Codes { bits, block } = weight.encoding else {
+        let WeightEncoding::Codes { block, .. } = weight.encoding else {
             return None;
         };
-        // Longer blocks are faster, but their activations would add to the error of the weights.
-        let lens: &[usize] = match bits {
-            4 => &[64, 32, 16],
-            8 => &[32, 16],
-            _ => return None,
+        let stored = weight.codes().filter(|codes| codes.bits >= 4);
+        let codes = stored.unwrap_or(Dequantize::even(8));
+        if dot == Dot::U6I8 && codes.level_bits() > 6 {
+            return None;
+        }
+        // Longer blocks are faster, but an outlier among their activations adds to the error.
+        let longest = match codes.bits {
+            _ if is_rotated(graph, node.operands[0]) => 128,
+            8 => 32,
+            _ => 64,
         };
-        let len = *lens.iter().find(|&&len| block.is_multiple_of(len))?;
+        let fits = |&len: &usize| len <= longest && block.is_multiple_of(len);
+        let len = [128, 64, 32, 16].into_iter().find(fits)?;
         let layer = Layer::of(graph, node)?;
         (precision.requested(&layer) == Format::Auto && layer.repays_quantizing).then(|| Self {
-            dequantize: weight.dequantizer,
-            format: ByteBlocks { len, bits },
+            format: ByteBlocks {
+                len,
+                is_interleaved: codes.bits < 8,
+            },
+            codes,
             parts: block / len,
-            has_offsets: has_offsets(graph, weight.dequantizer, bits),
-            dot_type,
+            has_offsets: has_offsets(graph, &weight),
+            weight,
         })
     }
 
@@ -77,13 +88,12 @@ impl Lowering<'_, '_> {
         weight: &BlockWeight,
     ) -> (Encoded, PackedRight) {
         let left = self.encode(left, Encoding::Blocks(weight.format));
-        let mut entries = self.entries(weight.dequantize);
-        if weight.dot_type == DotType::SignedBytes {
-            entries = self.with_top_bits_flipped(entries, weight.format.bits);
+        let mut entries = self.entries(&weight.weight, weight.codes);
+        if weight.codes.bits == 8 && self.target.block_dot() == Some(Dot::I8) {
+            entries = self.with_top_bits_flipped(entries);
         }
         let mut operands = vec![self.pack_widest(&entries.select(&[1, 2, 0]))];
-        let blocks =
-            self.int16_blocks(weight.dequantize, weight.format.bits, 1, weight.has_offsets);
+        let blocks = self.int16_blocks(&weight.weight, 1, weight.has_offsets);
         for per_block in [blocks.scales].into_iter().chain(blocks.offsets) {
             let per_part = per_block.insert(2, &weight.parts.into(), 0_i64.into());
             operands.push(self.pack_widest(&per_part.select(&[1, 2, 0])));
@@ -92,7 +102,7 @@ impl Lowering<'_, '_> {
             form: RightLayout::Blocks {
                 format: weight.format,
                 has_offsets: weight.has_offsets,
-                dot_type: weight.dot_type,
+                codes: weight.codes,
             },
             operands,
             scales: Some(blocks.column_scales),
@@ -100,13 +110,22 @@ impl Lowering<'_, '_> {
         (left, right)
     }
 
-    /// `entries` with their codes of so many `bits` as signed numbers.
-    fn with_top_bits_flipped(&mut self, entries: View, bits: usize) -> View {
-        let top_bits = i32::from_le_bytes([if bits == 4 { 0x88 } else { 0x80 }; 4]);
+    /// `entries` with their 8-bit codes as signed numbers.
+    fn with_top_bits_flipped(&mut self, entries: View) -> View {
+        let top_bits = i32::from_le_bytes([0x80; 4]);
         let top_bits = Source::Constant(Tensor::from_ints(DType::I32, &[], [top_bits.into()]));
         let flip = Instruction::binary(BinaryFn::Xor, DType::I32, Source::Operand(1), top_bits);
         let flipped = self.builder.temporary(&entries.ty());
         self.builder
             .emit(Compute::Fused(vec![flip]), vec![flipped, entries])
     }
+}
+
+/// Whether `value` comes from a rotation, so that it has no outliers.
+fn is_rotated(graph: &Graph, value: Value) -> bool {
+    graph.producer(value).is_some_and(|node| match node.op {
+        Op::Reshape(_) => is_rotated(graph, node.operands[0]),
+        Op::Hadamard(_) => true,
+        _ => false,
+    })
 }

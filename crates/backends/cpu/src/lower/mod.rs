@@ -60,13 +60,13 @@ impl<'b, 'a> Lowering<'b, 'a> {
                 operands[1] = self.builder.with_contiguous(&operands[1], rank);
                 self.builder.emit(Compute::NonMaxSuppression, operands)
             }
-            &Op::Dequantize(ops::Dequantize { bits }) => {
+            &Op::Dequantize(op) => {
                 let output = self
                     .builder
                     .destination_with_rows(node.results[0], &row_major(rank));
-                let mut operands = self.builder.dequantize_operands(node, &output, bits);
+                let mut operands = self.builder.dequantize_operands(node, &output, op);
                 operands[1] = self.builder.with_contiguous(&operands[1], rank);
-                self.builder.emit(Compute::Dequantize { bits }, operands);
+                self.builder.emit(Compute::Dequantize(op), operands);
                 output
             }
             _ => self.builder.lower_strided(node),

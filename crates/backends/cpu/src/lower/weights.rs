@@ -1,7 +1,7 @@
 //! Packs weights that stay narrow in memory: 16-bit floats, and block-quantized codes.
 
 use schwann_compiler::lower::NarrowWeight;
-use schwann_ir::ops::{BinaryFn, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Dequantize, UnaryFn};
 use schwann_ir::{DType, Dim, Graph, Node, Type};
 use schwann_plan::{
     Compute, Format, Grid, Instruction, QuantizeMode, RightLayout, Source, View, WeightEncoding,
@@ -18,15 +18,22 @@ pub(super) fn narrow_weight<'a>(
     format: Format,
 ) -> Option<NarrowWeight<'a>> {
     let mut weight = NarrowWeight::of(graph, node)?;
-    match (format, weight.encoding) {
-        (Format::F32, _) => {}
-        (Format::Int16, WeightEncoding::Codes { bits, block })
-            if matches!(bits, 4 | 8) && (block * bits).is_multiple_of(32) =>
+    match (format, weight.encoding, weight.codes()) {
+        (Format::F32, WeightEncoding::Codes { block, .. }, Some(codes))
+            if codes.has_groups() || codes.levels.is_some() =>
         {
+            weight.encoding = WeightEncoding::Codes { bits: 8, block };
+        }
+        (Format::F32, ..) => {}
+        (Format::Int16, WeightEncoding::Codes { block, .. }, Some(codes)) => {
+            let bits = if codes == Dequantize::even(4) { 4 } else { 8 };
+            if !(block * bits).is_multiple_of(32) {
+                return None;
+            }
             weight.encoding = WeightEncoding::Pairs {
                 bits,
                 block: block / 2,
-                has_offsets: has_offsets(graph, weight.dequantizer, bits),
+                has_offsets: has_offsets(graph, &weight),
             };
         }
         _ => return None,
@@ -34,14 +41,14 @@ pub(super) fn narrow_weight<'a>(
     Some(weight)
 }
 
-/// Whether the zero points of `dequantize` may be other than those of symmetric codes.
-pub(super) fn has_offsets(graph: &Graph, dequantize: &Node, bits: usize) -> bool {
-    graph.scalar(dequantize.operands[2]) != Some(middle(bits))
+/// Whether the zero points of a quantized `weight` may be other than those of symmetric codes.
+pub(super) fn has_offsets(graph: &Graph, weight: &NarrowWeight) -> bool {
+    graph.scalar(weight.dequantizer.operands[2]) != Some(middle(weight))
 }
 
 /// The zero point of symmetric codes.
-fn middle(bits: usize) -> f64 {
-    f64::from(1 << (bits - 1))
+fn middle(weight: &NarrowWeight) -> f64 {
+    weight.codes().expect("it is quantized").middle().into()
 }
 
 impl Lowering<'_, '_> {
@@ -60,10 +67,15 @@ impl Lowering<'_, '_> {
                 let matrix = stored.select(&by_rows).slice(0, &Dim::ZERO, k, 1);
                 right.operands.push(self.pack_widest(&matrix));
             }
-            WeightEncoding::Codes { .. } => {
+            WeightEncoding::Codes { bits, .. } => {
+                let bytes = if weight.codes() == Some(Dequantize::even(bits)) {
+                    stored
+                } else {
+                    self.builder.unpacked_codes(weight, 0)
+                };
                 right
                     .operands
-                    .push(self.pack_widest(&stored.select(&[1, 2, 0])));
+                    .push(self.pack_widest(&bytes.select(&[1, 2, 0])));
                 // The scales, and then the zero points.
                 for index in [1, 2] {
                     let blocks = self.builder.operand(node, index).select(&[1, 0]);
@@ -78,10 +90,10 @@ impl Lowering<'_, '_> {
                 block,
                 has_offsets,
             } => {
-                let entries = self.entries(node);
+                let entries = self.entries(weight, Dequantize::even(bits));
                 // The codes of a block, with room for rounding twice.
                 let terms = 2 * block + block / 2;
-                let blocks = self.int16_blocks(node, bits, terms, has_offsets);
+                let blocks = self.int16_blocks(weight, terms, has_offsets);
                 right
                     .operands
                     .push(self.pack_widest(&entries.select(&[1, 2, 0])));
@@ -94,27 +106,30 @@ impl Lowering<'_, '_> {
         right
     }
 
-    /// The codes of `dequantize`, 32 bits at a time.
-    pub(super) fn entries(&mut self, dequantize: &Node) -> View {
-        let stored = self.builder.operand(dequantize, 0);
-        let entries = self.builder.densify(&stored).retyped(DType::I32);
+    /// The codes of `weight`, 32 bits at a time, for a kernel that reads `codes`. Unless they are
+    /// stored so, each level is at the top of a byte.
+    pub(super) fn entries(&mut self, weight: &NarrowWeight, codes: Dequantize) -> View {
+        let bytes = match weight.codes().filter(|&stored| stored != codes) {
+            Some(stored) => self.builder.unpacked_codes(weight, 8 - stored.level_bits()),
+            None => self.builder.operand(weight.dequantizer, 0),
+        };
+        let entries = self.builder.densify(&bytes).retyped(DType::I32);
         entries.expect("a block is whole entries")
     }
 
-    /// Quantizes the block scales of `dequantize`. A column's scale fits the largest values that its
+    /// Quantizes the block scales of `weight`. A column's scale fits the largest values that its
     /// codes could stand for, so that an integer sum with so many `terms` for each block cannot
     /// overflow.
     pub(super) fn int16_blocks(
         &mut self,
-        dequantize: &Node,
-        bits: usize,
+        weight: &NarrowWeight,
         terms: usize,
         has_offsets: bool,
     ) -> Int16Blocks {
         use Source::{Operand, Result};
-        let scales = self.builder.operand(dequantize, 1);
-        let zero_points = self.builder.operand(dequantize, 2);
-        let half = || Source::f32(middle(bits));
+        let scales = self.builder.operand(weight.dequantizer, 1);
+        let zero_points = self.builder.operand(weight.dequantizer, 2);
+        let half = || Source::f32(middle(weight));
         let binary = |function, a, b| Instruction::binary(function, DType::F32, a, b);
         let abs = |x| Instruction::unary(UnaryFn::Abs, DType::F32, x);
         // Its prefixes give half the range of a block, the block's middle, and its largest value.

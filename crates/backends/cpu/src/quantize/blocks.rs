@@ -114,7 +114,7 @@ unsafe fn quantize_block<S: Simd>(
             sums = sums + rounded;
             simd.store_narrow(to.cast::<u8>().add(at), 1, rounded.round_to_integers());
         }
-        if format.bits == 4 {
+        if format.is_interleaved {
             for bytes in std::slice::from_raw_parts_mut(to.cast::<[u8; 8]>(), format.len / 8) {
                 *bytes = even_bytes_first(*bytes);
             }

@@ -121,8 +121,24 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         offsets: Option<Self::F32>,
     ) -> Self::F32;
 
-    /// The lower and the upper four bits of each byte, each at the top of a byte of its own.
-    fn expand_nibbles(self, codes: Self::F32) -> [Self::F32; 2];
+    /// Looks up the lower and the upper four bits of each byte in `table`, which repeats its 16
+    /// bytes.
+    fn look_up_nibbles(self, table: Self::F32, codes: Self::F32) -> [Self::F32; 2];
+
+    /// `into | from << shift & mask` in each lane. A negative shift goes right. `shift` and `mask`
+    /// should be constants.
+    fn insert_bits(self, into: Self::F32, from: Self::F32, shift: i32, mask: u32) -> Self::F32;
+
+    /// [`Dot::U6I8`], for an instruction set that has it: in each lane, `sum` plus four times the
+    /// products of two words of `levels` with two words of `bytes`.
+    fn dot_six_bits(
+        self,
+        _sum: Self::F32,
+        _levels: [Self::F32; 2],
+        _bytes: [Self::F32; 2],
+    ) -> Self::F32 {
+        unreachable!("no target with this instruction set has it")
+    }
 
     /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a
     /// constant. For [`Dot::I16`], `left` has one word in all lanes.

@@ -197,7 +197,7 @@ impl Simd for Neon {
                 Dot::I8 => accumulated!("dotprod", "sdot", sum, left, right),
                 Dot::U8I8 => accumulated!("i8mm", "usdot", sum, left, right),
                 Dot::I8mm => accumulated!("i8mm", "usmmla", sum, left, right),
-                Dot::I16Vnni | Dot::Bf16 => unreachable!("no target with NEON has it"),
+                Dot::I16Vnni | Dot::U6I8 | Dot::Bf16 => unreachable!("no target with NEON has it"),
             }
         }
     }
@@ -297,16 +297,23 @@ impl Simd for Neon {
         }
     }
 
-    #[inline(always)]
-    fn expand_nibbles(self, codes: F32x4) -> [F32x4; 2] {
-        proven!({
-            let bytes = vreinterpretq_u8_f32(codes.0);
+    methods!(
+        fn look_up_nibbles(self, table: F32x4, codes: F32x4) -> [F32x4; 2] {
+            let table = vreinterpretq_u8_f32(table.0);
+            let codes = vreinterpretq_u8_f32(codes.0);
+            let lower = vqtbl1q_u8(table, vandq_u8(codes, vdupq_n_u8(0x0f)));
+            let upper = vqtbl1q_u8(table, vshrq_n_u8::<4>(codes));
             [
-                F32x4(vreinterpretq_f32_u8(vshlq_n_u8::<4>(bytes))),
-                F32x4(vreinterpretq_f32_u8(vandq_u8(bytes, vdupq_n_u8(0xf0)))),
+                F32x4(vreinterpretq_f32_u8(lower)),
+                F32x4(vreinterpretq_f32_u8(upper)),
             ]
-        })
-    }
+        }
+        fn insert_bits(self, into: F32x4, from: F32x4, shift: i32, mask: u32) -> F32x4 {
+            let shifted = vshlq_u32(vreinterpretq_u32_f32(from.0), vdupq_n_s32(shift));
+            let bits = vreinterpretq_s32_u32(vandq_u32(shifted, vdupq_n_u32(mask)));
+            F32x4::of_words(vorrq_s32(into.words(), bits))
+        }
+    );
 
     #[inline(always)]
     unsafe fn load_i16(self, from: *const u8) -> F32x4 {

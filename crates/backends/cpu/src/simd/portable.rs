@@ -237,14 +237,21 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
-    fn expand_nibbles(self, codes: Self::F32) -> [Self::F32; 2] {
-        [4, 0].map(|shift| {
-            Group(
-                codes
-                    .0
-                    .map(|lane| f32::from_bits(lane.to_bits() << shift & 0xf0f0_f0f0)),
-            )
+    fn look_up_nibbles(self, table: Self::F32, codes: Self::F32) -> [Self::F32; 2] {
+        let entry =
+            |index: u8| table.0[usize::from(index / 4)].to_le_bytes()[usize::from(index % 4)];
+        [0, 4].map(|shift| {
+            let lanes = codes.0.map(f32::to_le_bytes);
+            Group(lanes.map(|lane| f32::from_le_bytes(lane.map(|byte| entry(byte >> shift & 15)))))
         })
+    }
+
+    #[inline(always)]
+    fn insert_bits(self, into: Self::F32, from: Self::F32, shift: i32, mask: u32) -> Self::F32 {
+        Group(std::array::from_fn(|lane| {
+            let shifted = from.0[lane].to_bits() << shift.max(0) >> (-shift).max(0);
+            f32::from_bits(into.0[lane].to_bits() | shifted & mask)
+        }))
     }
 
     #[inline(always)]

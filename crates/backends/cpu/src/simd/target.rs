@@ -81,11 +81,6 @@ impl Target {
         self.lanes() > 4
     }
 
-    /// Whether GEMM is twice as fast in `i16` as in `f32`, thanks to VNNI.
-    pub fn has_int16_vnni(self) -> bool {
-        self.dot(DotType::I16) == Some(Dot::I16Vnni)
-    }
-
     /// The form of 8-bit operands that its GEMM takes, if any.
     pub fn int8_dot_type(self) -> Option<DotType> {
         [DotType::Bytes, DotType::SignedBytes]
@@ -94,10 +89,9 @@ impl Target {
     }
 
     /// The dot product for [`ByteBlocks`](schwann_plan::ByteBlocks), if it has one.
-    pub(crate) fn block_dot_type(self) -> Option<DotType> {
-        [DotType::SignedBytes, DotType::Bytes]
-            .into_iter()
-            .find(|&dot_type| self.multiplies(dot_type))
+    pub(crate) fn block_dot(self) -> Option<Dot> {
+        let exact = self.int8_dot_type().and_then(|dot_type| self.dot(dot_type));
+        exact.or(matches!(self, Self::Avx2 | Self::Avx512).then_some(Dot::U6I8))
     }
 
     /// Whether its GEMM takes operands of this form.
@@ -132,6 +126,9 @@ pub(crate) enum Dot {
     I16Vnni,
     /// [`DotType::Bytes`], by `vpdpbusd`, or by `usdot` on Arm.
     U8I8,
+    /// Unsigned bytes below 64 times signed ones, by `vpmaddubsw`, two words at a time. With so few
+    /// bits, four products add up in an `i16`.
+    U6I8,
     /// [`DotType::SignedBytes`], by `sdot`.
     I8,
     /// [`DotType::Bytes`], by `usmmla`, which takes two words each of two rows and of two columns.

@@ -130,7 +130,7 @@ impl Simd for Avx2 {
     type F32 = F32x8;
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
-    const DOTS: &[Dot] = &[Dot::F32, Dot::I16, Dot::I16Vnni, Dot::U8I8];
+    const DOTS: &[Dot] = &[Dot::F32, Dot::I16, Dot::I16Vnni, Dot::U6I8, Dot::U8I8];
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -199,8 +199,8 @@ impl Simd for Avx2 {
                     Dot::U8I8 => {
                         accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpbusd {sum}, {left}, {right}")
                     }
-                    Dot::Bf16 | Dot::I8 | Dot::I8mm => {
-                        unreachable!("no target with AVX2 has it")
+                    Dot::Bf16 | Dot::I8 | Dot::I8mm | Dot::U6I8 => {
+                        unreachable!("no target with AVX2 has it for one word")
                     }
                 }
             }
@@ -322,18 +322,41 @@ impl Simd for Avx2 {
         }
     }
 
-    #[inline(always)]
-    fn expand_nibbles(self, codes: F32x8) -> [F32x8; 2] {
-        proven!({
-            let upper = _mm256_castps_si256(codes.0);
-            let mask = _mm256_set1_epi8(0xf0_u8.cast_signed());
-            let lower = _mm256_and_si256(_mm256_slli_epi32::<4>(upper), mask);
+    methods!(
+        fn look_up_nibbles(self, table: F32x8, codes: F32x8) -> [F32x8; 2] {
+            let table = _mm256_castps_si256(table.0);
+            let codes = _mm256_castps_si256(codes.0);
+            let mask = _mm256_set1_epi8(0x0f);
+            let lower = _mm256_and_si256(codes, mask);
+            let upper = _mm256_and_si256(_mm256_srli_epi32::<4>(codes), mask);
             [
-                F32x8(_mm256_castsi256_ps(lower)),
-                F32x8(_mm256_castsi256_ps(_mm256_and_si256(upper, mask))),
+                F32x8(_mm256_castsi256_ps(_mm256_shuffle_epi8(table, lower))),
+                F32x8(_mm256_castsi256_ps(_mm256_shuffle_epi8(table, upper))),
             ]
-        })
-    }
+        }
+        fn insert_bits(self, into: F32x8, from: F32x8, shift: i32, mask: u32) -> F32x8 {
+            let from = _mm256_castps_si256(from.0);
+            let shifted = if shift < 0 {
+                _mm256_srl_epi32(from, _mm_cvtsi32_si128(-shift))
+            } else {
+                _mm256_sll_epi32(from, _mm_cvtsi32_si128(shift))
+            };
+            let bits = _mm256_and_si256(shifted, _mm256_set1_epi32(mask.cast_signed()));
+            F32x8(_mm256_or_ps(into.0, _mm256_castsi256_ps(bits)))
+        }
+        fn dot_six_bits(self, sum: F32x8, levels: [F32x8; 2], bytes: [F32x8; 2]) -> F32x8 {
+            let first = _mm256_maddubs_epi16(
+                _mm256_castps_si256(levels[0].0),
+                _mm256_castps_si256(bytes[0].0),
+            );
+            let second = _mm256_maddubs_epi16(
+                _mm256_castps_si256(levels[1].0),
+                _mm256_castps_si256(bytes[1].0),
+            );
+            let products = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(4));
+            sum.add_integers(F32x8(_mm256_castsi256_ps(products)))
+        }
+    );
 
     #[inline(always)]
     unsafe fn load_i16(self, from: *const u8) -> F32x8 {
@@ -514,7 +537,14 @@ impl Simd for Avx512 {
     type F32 = F32x16;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
-    const DOTS: &[Dot] = &[Dot::F32, Dot::I16, Dot::I16Vnni, Dot::U8I8, Dot::Bf16];
+    const DOTS: &[Dot] = &[
+        Dot::F32,
+        Dot::I16,
+        Dot::I16Vnni,
+        Dot::U6I8,
+        Dot::U8I8,
+        Dot::Bf16,
+    ];
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -579,7 +609,9 @@ impl Simd for Avx512 {
                     Dot::Bf16 => {
                         accumulated!(zmm_reg, s, l, r, "vdpbf16ps {sum}, {left}, {right}")
                     }
-                    Dot::I8 | Dot::I8mm => unreachable!("no target with AVX-512 has it"),
+                    Dot::I8 | Dot::I8mm | Dot::U6I8 => {
+                        unreachable!("no target with AVX-512 has it for one word")
+                    }
                 }
             }
         }
@@ -707,18 +739,41 @@ impl Simd for Avx512 {
         }
     }
 
-    #[inline(always)]
-    fn expand_nibbles(self, codes: F32x16) -> [F32x16; 2] {
-        proven!({
-            let upper = _mm512_castps_si512(codes.0);
-            let mask = _mm512_set1_epi8(0xf0_u8.cast_signed());
-            let lower = _mm512_and_si512(_mm512_slli_epi32::<4>(upper), mask);
+    methods!(
+        fn look_up_nibbles(self, table: F32x16, codes: F32x16) -> [F32x16; 2] {
+            let table = _mm512_castps_si512(table.0);
+            let codes = _mm512_castps_si512(codes.0);
+            let mask = _mm512_set1_epi8(0x0f);
+            let lower = _mm512_and_si512(codes, mask);
+            let upper = _mm512_and_si512(_mm512_srli_epi32::<4>(codes), mask);
             [
-                F32x16(_mm512_castsi512_ps(lower)),
-                F32x16(_mm512_castsi512_ps(_mm512_and_si512(upper, mask))),
+                F32x16(_mm512_castsi512_ps(_mm512_shuffle_epi8(table, lower))),
+                F32x16(_mm512_castsi512_ps(_mm512_shuffle_epi8(table, upper))),
             ]
-        })
-    }
+        }
+        fn insert_bits(self, into: F32x16, from: F32x16, shift: i32, mask: u32) -> F32x16 {
+            let from = _mm512_castps_si512(from.0);
+            let shifted = if shift < 0 {
+                _mm512_srl_epi32(from, _mm_cvtsi32_si128(-shift))
+            } else {
+                _mm512_sll_epi32(from, _mm_cvtsi32_si128(shift))
+            };
+            let bits = _mm512_and_si512(shifted, _mm512_set1_epi32(mask.cast_signed()));
+            F32x16(_mm512_or_ps(into.0, _mm512_castsi512_ps(bits)))
+        }
+        fn dot_six_bits(self, sum: F32x16, levels: [F32x16; 2], bytes: [F32x16; 2]) -> F32x16 {
+            let first = _mm512_maddubs_epi16(
+                _mm512_castps_si512(levels[0].0),
+                _mm512_castps_si512(bytes[0].0),
+            );
+            let second = _mm512_maddubs_epi16(
+                _mm512_castps_si512(levels[1].0),
+                _mm512_castps_si512(bytes[1].0),
+            );
+            let products = _mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(4));
+            sum.add_integers(F32x16(_mm512_castsi512_ps(products)))
+        }
+    );
 
     #[inline(always)]
     unsafe fn load_i16(self, from: *const u8) -> F32x16 {

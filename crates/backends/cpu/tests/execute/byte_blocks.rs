@@ -7,7 +7,7 @@ use schwann_ir::{DType, Dim, Expr, Tensor};
 use crate::contexts;
 use crate::harness::{Case, Sample, for_each_adjusted_case};
 use crate::kernels::epilogue;
-use crate::weight_quantization::dequantized;
+use crate::weight_quantization::{CODES, dequantized};
 
 /// The start of the kernel's name, on this CPU.
 fn kernel() -> &'static str {
@@ -40,19 +40,17 @@ const K: usize = 3200;
 const N: usize = 150;
 
 /// The same `[K, N]` weights for any case with the same seed.
-fn weights(case: &Case, bits: usize, block: usize) -> Expr<'_> {
-    let shape = [N, K / block, block * bits / 8].map(Dim::from);
+fn weights(case: &Case, op: Dequantize, block: usize) -> Expr<'_> {
+    let shape = [N, K / block, block * op.bits / 8].map(Dim::from);
     let codes = (case.weight(DType::F32, &shape) * 64.0 + 128.0).cast(DType::U8);
     let [scales, zeros] = [0; 2].map(|_| case.weight(DType::F32, &shape[..2]));
-    let rows = case
-        .builder
-        .apply(Dequantize { bits }, &[codes, scales, zeros]);
+    let rows = case.builder.apply(op, &[codes, scales, zeros]);
     rows.transpose_matrix()
 }
 
-fn product(bits: usize, block: usize, x: &[f32]) -> Sample {
+fn product(op: Dequantize, block: usize, x: &[f32]) -> Sample {
     let case = Case::new(0);
-    let weights = weights(&case, bits, block);
+    let weights = weights(&case, op, block);
     let shape = [x.len() / K, K];
     let x = case.given(
         &shape.map(Dim::from),
@@ -73,13 +71,13 @@ fn rows(count: usize) -> Vec<f32> {
 #[test]
 fn a_row_has_the_same_bits_in_any_batch() {
     let x = rows(50);
-    for (bits, block) in [(4, 32), (4, 64), (8, 16), (8, 64)] {
-        let all = product(bits, block, &x).run_everywhere();
+    for (op, block) in CODES.into_iter().zip([32, 32, 64, 32, 64, 16, 64]) {
+        let all = product(op, block, &x).run_everywhere();
         for count in [1, 4, 6, 8, 13] {
-            let some = product(bits, block, &x[..count * K]).run_everywhere();
+            let some = product(op, block, &x[..count * K]).run_everywhere();
             for (all, some) in all.iter().zip(&some) {
                 let expected = &all[0].bytes()[..count * N * 4];
-                assert!(some[0].bytes() == expected, "{count} rows of {bits} bits");
+                assert!(some[0].bytes() == expected, "{count} rows of {op:?}");
             }
         }
     }
@@ -89,7 +87,7 @@ fn a_row_has_the_same_bits_in_any_batch() {
 fn rows_of_any_magnitude_keep_their_accuracy() {
     for gain in [0.0, 1e-25, 1e25] {
         let x: Vec<f32> = rows(2).iter().map(|value| value * gain).collect();
-        product(4, 32, &x).check(&format!("gain {gain}"));
+        product(Dequantize::even(4), 32, &x).check(&format!("gain {gain}"));
     }
 }
 
@@ -98,7 +96,7 @@ fn a_value_that_is_not_finite_spoils_only_its_row() {
     for bad in [f32::NAN, f32::INFINITY] {
         let mut x = rows(2);
         x[K + 77] = bad;
-        for outputs in product(8, 32, &x).run_everywhere() {
+        for outputs in product(Dequantize::even(8), 32, &x).run_everywhere() {
             let values = outputs[0].floats();
             assert!(values[..N].iter().all(|value| value.is_finite()));
             assert!(values[N..].iter().all(|value| !value.is_finite()));

@@ -17,6 +17,7 @@ mod paged;
 mod quantized;
 mod random_graphs;
 mod ranks;
+mod rotation;
 mod training;
 mod variables;
 mod weight_quantization;

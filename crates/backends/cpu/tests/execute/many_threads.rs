@@ -116,7 +116,7 @@ fn quantized_weight(case: &Case, bits: usize, k: usize, n: usize) -> Expr<'_> {
         .broadcast(&dims(&blocks));
     let operands = [codes.cast(DType::U8), scales, zeros];
     case.builder
-        .apply(ops::Dequantize { bits }, &operands)
+        .apply(ops::Dequantize::even(bits), &operands)
         .transpose_matrix()
 }
 

@@ -1,12 +1,26 @@
 //! Weights that are stored in fewer bits.
 
-use schwann_compiler::{Format, WeightFormat, quantize_weights};
-use schwann_ir::ops::{self, Dequantize};
+use std::collections::BTreeMap;
+
+use schwann_compiler::{Format, QuantizationPlan, WeightFormat};
+use schwann_cpu::quantize_weights;
+use schwann_ir::ops::{self, Dequantize, Levels};
 use schwann_ir::probe::distance;
 use schwann_ir::{DType, Dim, Expr, evaluate};
 
+use crate::contexts;
 use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
 use crate::kernels::{any_shape, epilogue};
+
+pub const CODES: [Dequantize; 7] = [
+    Dequantize::even(2),
+    Dequantize::even(4),
+    Dequantize::uneven(Levels::Normal),
+    Dequantize::uneven(Levels::Iq4),
+    Dequantize::even(5),
+    Dequantize::even(6),
+    Dequantize::even(8),
+];
 
 /// `[rows, at least len]`.
 pub fn dequantized<'g>(
@@ -15,22 +29,22 @@ pub fn dequantized<'g>(
     len: usize,
     source: impl Fn(&[Dim]) -> Expr<'g>,
 ) -> Expr<'g> {
-    let bits = case.pick(&[2, 4, 8]);
-    let block = case.pick(&[8, 32, 128]);
-    let shape = [rows, len.div_ceil(block), block * bits / 8].map(Dim::from);
+    let op = case.pick(&CODES);
+    let block = case.pick(&[8, 32, 128]).max(op.group_len());
+    let shape = [rows, len.div_ceil(block), block * op.bits / 8].map(Dim::from);
     let codes = (source(&shape) * 64.0 + 128.0).cast(DType::U8);
     let zeros = if case.flip() {
         source(&shape[..2])
     } else {
         case.builder
-            .scalar(DType::F32, f64::from(1 << (bits - 1)))
+            .scalar(DType::F32, op.middle().into())
             .broadcast(&shape[..2])
     };
     case.builder.apply(
-        Dequantize { bits },
+        op,
         &[
             codes,
-            source(&shape[..2]) * 0.5_f64.powi(bits as i32 + 3),
+            source(&shape[..2]) * 0.5_f64.powi(op.level_bits() as i32 + 3),
             zeros,
         ],
     )
@@ -161,11 +175,14 @@ fn quantizing_keeps_the_answer_and_shrinks_the_weights() {
     ] {
         let exact = model();
         let mut sample = model();
+        let plan = QuantizationPlan::plain(&sample.graph, format);
+        let machine = contexts::best(2).machine;
         sample.graph = quantize_weights(
             &sample.graph,
             &mut sample.weights,
-            format,
-            &|count, work| schwann_runtime::for_each(2, 0..count, work),
+            plan,
+            BTreeMap::new(),
+            machine,
         );
         let kernels = sample.check(format.name());
         assert_eq!(

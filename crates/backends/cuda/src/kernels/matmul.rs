@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use schwann_gpu::shaders::{Gemm, coalesce};
 use schwann_ir::{DType, Dim, Type};
-use schwann_plan::{Compute, Format, MatMul, View};
+use schwann_plan::{Compute, Contraction, Format, MatMul, View};
 
 use super::epilogue::sums_dtype;
 use super::{
@@ -166,7 +166,8 @@ impl Generator<'_> {
         let right = if operands[2].dtype == dtype {
             MatrixAxes::of_columns(matmul).matrices(&operands[2])?
         } else {
-            let (widen, weights) = self.widened_weights(contraction.weight_bits?, operands, dtype);
+            contraction.weight_bits?;
+            let (widen, weights) = self.widened_weights(contraction, operands, dtype);
             operations.push(widen);
             let weights = weights.slice(1, &Dim::ZERO, &left.shape[2], 1);
             weights.insert(0, &Dim::ONE, Dim::ZERO)
@@ -186,21 +187,21 @@ impl Generator<'_> {
         Some(operations)
     }
 
-    /// A kernel that converts weights of so many `bits` to `dtype`, and the matrix that it writes.
+    /// A kernel that converts narrow weights to `dtype`, and the matrix that it writes.
     fn widened_weights(
         &mut self,
-        bits: usize,
+        contraction: &Contraction,
         operands: &[View],
         dtype: DType,
     ) -> (Operation, View) {
         let stored = &operands[2];
-        if bits == 16 {
+        let Some(codes) = contraction.weight_codes() else {
             let weights = self.scratch(&stored.ty().with_dtype(dtype));
             let copy = self.generic_operation(&Compute::Copy, &[weights.clone(), stored.clone()]);
             return (copy, weights);
-        }
+        };
         let blocks = &stored.shape[1];
-        let block_len = &stored.shape[2] * &(8 / bits).into();
+        let block_len = codes.block_len(&stored.shape[2]);
         let shape = [stored.shape[0].clone(), blocks * &block_len];
         let weights = self.scratch(&Type::new(dtype, shape));
         let mut own = vec![weights.split(1, blocks, &block_len), stored.clone()];
@@ -208,7 +209,7 @@ impl Generator<'_> {
             own.push(per_block.insert(2, &Dim::ONE, Dim::ZERO));
         }
         (
-            self.generic_operation(&Compute::Dequantize { bits }, &own),
+            self.generic_operation(&Compute::Dequantize(codes), &own),
             weights,
         )
     }

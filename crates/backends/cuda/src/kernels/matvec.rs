@@ -1,6 +1,6 @@
 //! Chooses the shapes of the kernel for matmuls with few rows, `cu/matvec.cu`.
 
-use schwann_gpu::shaders::{Gemm, coalesce, has_aligned_rows, parts};
+use schwann_gpu::shaders::{Gemm, coalesce, has_aligned_rows, level_words, parts};
 use schwann_ir::DType;
 use schwann_plan::{Contraction, Format, Storage, View};
 
@@ -97,6 +97,11 @@ impl Generator<'_> {
         let zero_point = self.exact_zero_point(matvec);
         writer.flag("HAS_EXACT_CODES", zero_point.is_some());
         writer.constant("ZERO_POINT", zero_point.unwrap_or(0));
+        writer.flag("HAS_LEVELS", contraction.weight_levels.is_some());
+        let table = contraction.weight_levels.map(level_words);
+        for (index, word) in table.unwrap_or_default().into_iter().enumerate() {
+            writer.constant(&format!("TABLE_{index}"), word as usize);
+        }
 
         let mut kernel = HandWritten {
             files: vec![include_str!("cu/matvec.cu")],
@@ -116,9 +121,12 @@ impl Generator<'_> {
     }
 
     /// The zero point of all blocks, if 4-bit codes can be dequantized in `bfloat16` with one
-    /// rounding: it must be a code itself, and the scales must be `bfloat16`.
+    /// rounding: it and the levels must fit the mantissa, and the scales must be `bfloat16`.
     fn exact_zero_point(&self, matvec: &Matvec) -> Option<usize> {
-        if matvec.bits != 4
+        const MANTISSA_BITS: usize = 7;
+        let codes = matvec.contraction.weight_codes()?;
+        if codes.bits != 4
+            || codes.level_bits() > MANTISSA_BITS
             || matvec.contraction.format != Format::Bf16
             || matvec.operands[3].dtype != DType::BF16
         {
@@ -128,7 +136,7 @@ impl Generator<'_> {
             return None;
         };
         let zeros = zeros.floats();
-        (0..16).find(|&code| zeros.iter().all(|&zero| zero == code as f64))
+        (0..1 << MANTISSA_BITS).find(|&level| zeros.iter().all(|&zero| zero == level as f64))
     }
 }
 

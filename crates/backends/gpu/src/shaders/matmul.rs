@@ -7,6 +7,7 @@ use schwann_ir::{DType, Dim};
 use schwann_plan::{Contraction, Format, View};
 
 use super::access::vector_width;
+use super::dequantize::define_dequantized;
 use super::elements::{register, rounded};
 use super::rows::{RowLanes, define_lane_reduce};
 use super::writer::{Writer, wgsl};
@@ -37,18 +38,6 @@ pub struct Gemm<'a> {
     pub k_len: Dim,
     /// The bits of each weight, if the right operand is quantized.
     weight_bits: Option<usize>,
-}
-
-/// Defines `dequantized(row, k)`, and the readers of a dequantization's operands.
-fn define_dequantize(writer: &mut Writer, bits: usize, operands: &[View]) {
-    let rows = operands[1].rank() - 1;
-    let bytes = operands[0].shape[operands[0].rank() - 1].as_size();
-    writer.reader("codes", &operands[0], &[rows, 1, 1]);
-    writer.reader("scales", &operands[1], &[rows, 1]);
-    writer.reader("zeros", &operands[2], &[rows, 1]);
-    writer.constant("BITS", bits);
-    writer.constant("BLOCK", bytes.expect("a block has a fixed size") * 8 / bits);
-    writer.add(wgsl!("dequantize"));
 }
 
 /// The kernel for tensor cores. It is unrolled over a subgroup's fragments, so that each
@@ -192,9 +181,9 @@ impl<'a> Gemm<'a> {
             left,
             &[batch_axes, row_axes, left.rank() - batch_axes - row_axes],
         );
-        let stored_right = match self.weight_bits {
-            Some(bits) => {
-                define_dequantize(&mut writer, bits, &self.operands[2..]);
+        let stored_right = match self.contraction.weight_codes() {
+            Some(codes) => {
+                define_dequantized(&mut writer, codes, &self.operands[2..]);
                 "dequantized(i, k)"
             }
             None => {

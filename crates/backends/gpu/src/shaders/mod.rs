@@ -7,6 +7,7 @@
 
 mod access;
 mod attention;
+mod dequantize;
 mod elements;
 mod fused;
 mod indexing;
@@ -23,9 +24,10 @@ use access::vector_width;
 pub use access::{coalesce, has_aligned_rows, is_multiple};
 use attention::Flash;
 pub use attention::{define_attention, sequence_count};
+pub use dequantize::level_words;
 pub use matmul::Gemm;
 use schwann_ir::Dim;
-use schwann_plan::{Compute, Expression, View, row_major};
+use schwann_plan::{Compute, Expression, View};
 pub use shader::{Grid, Load, Shader, SizeLimit, Uniform, bits_type};
 pub(crate) use sort::can_sort;
 pub use variant::{Scratch, Variant, variants};
@@ -86,7 +88,8 @@ pub fn shaders(target: Target, compute: &Compute, operands: &[View]) -> Vec<Shad
             let element = format!("array({})[i]", values.join(", "));
             for_each_element(writer, &raw(output), &element)
         }
-        &Compute::Dequantize { bits } => dequantize(writer, bits, operands),
+        &Compute::Dequantize(op) => dequantize::dequantize(writer, op, operands),
+        Compute::Hadamard => rows::hadamard(writer, operands),
         Compute::Random => {
             writer.reader("seed", &operands[1], &[]);
             writer.reader("counter", &operands[2], &[]);
@@ -145,25 +148,6 @@ fn elementwise(mut writer: Writer, expression: &Expression, operands: &[View]) -
     }
     let kernel = "fn work_on(i: u32) { put(i, fused(i)); }";
     for_each_vector(writer, &operands[0], width, kernel)
-}
-
-/// The shader for a dequantization, whose operands each have a row for every block.
-fn dequantize(mut writer: Writer, bits: usize, operands: &[View]) -> Shader {
-    let [output, codes, scales, zeros] = [0, 1, 2, 3].map(|operand| &operands[operand]);
-    let block_axes = output.rank() - 1;
-    let block_bytes = codes.shape[block_axes].as_size();
-    let block_bytes = block_bytes.expect("a block has a fixed size");
-    // The bytes of eight codes, if those divide a block.
-    let bytes = bits.min(1 << block_bytes.trailing_zeros());
-    let width = bytes * 8 / bits;
-    writer.vector_reader("codes", codes, &[codes.rank()], bytes);
-    for (name, view) in [("scales", scales), ("zeros", zeros)] {
-        writer.reader(name, &view.select(&row_major(block_axes)), &[block_axes]);
-    }
-    writer.constant("BITS", bits);
-    writer.constant("WIDTH", width);
-    writer.constant("VECTORS_PER_BLOCK", block_bytes / bytes);
-    for_each_vector(writer, output, width, wgsl!("dequantize_vectors"))
 }
 
 /// `count / len`, rounded up.

@@ -1,4 +1,4 @@
-//! Kernels in which several threads, the lanes, share each row: softmax and norms.
+//! Kernels in which several threads, the lanes, share each row: softmax, norms and rotations.
 
 use schwann_ir::{Dim, ops};
 use schwann_plan::View;
@@ -145,4 +145,25 @@ pub(super) fn norm(
         .zip(&operands[1..])
         .collect();
     over_rows(writer, Some(&operands[0]), &inputs, kernel)
+}
+
+pub(super) fn hadamard(mut writer: Writer, operands: &[View]) -> Shader {
+    let output = &operands[0];
+    let axes = [output.rank()];
+    let row_len = output.shape[output.rank() - 1].as_size();
+    let block_len = ops::Hadamard::block_len(row_len.expect("the length is fixed"));
+    let count = Dim::product(&output.shape);
+    writer.output(output, &axes);
+    writer.reader("x", &operands[1], &axes);
+    if let Some(factors) = operands.get(2) {
+        writer.reader("factors", factors, &axes);
+        writer.add("fn scaled(i: u32) -> f32 { return x(i) * factors(i); }");
+    } else {
+        writer.add("fn scaled(i: u32) -> f32 { return x(i); }");
+    }
+    writer.constant("BLOCK", block_len);
+    writer.float("norm", (block_len as f64).sqrt().recip());
+    writer.size("count", &count);
+    writer.add(wgsl!("hadamard"));
+    writer.finish(THREADS, parts(&count, THREADS))
 }

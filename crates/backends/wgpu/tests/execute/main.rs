@@ -18,6 +18,8 @@ mod narrow;
 mod quantized;
 #[path = "../../../cpu/tests/execute/random_graphs.rs"]
 mod random_graphs;
+#[path = "../../../cpu/tests/execute/rotation.rs"]
+mod rotation;
 #[path = "../../../cpu/tests/execute/training.rs"]
 mod training;
 #[path = "../../../cpu/tests/execute/variables.rs"]

@@ -1,8 +1,10 @@
 //! Finds the weights of matmuls that are stored in fewer bits than they are used in.
 
+use schwann_ir::ops::Dequantize;
 use schwann_ir::{DType, Graph, Node, Op};
-use schwann_plan::WeightEncoding;
+use schwann_plan::{Compute, View, WeightEncoding};
 
+use super::SegmentBuilder;
 use crate::weight_behind;
 
 /// The right operand of a matmul as it is stored: in 16-bit floats, or as block-quantized codes. A
@@ -47,7 +49,7 @@ impl<'a> NarrowWeight<'a> {
                 Op::Dequantize(op) if source.rank() == 3 && is_transposed => {
                     break WeightEncoding::Codes {
                         bits: op.bits,
-                        block: source.shape[2].as_size()? * 8 / op.bits,
+                        block: op.block_len(&source.shape[2]).as_size()?,
                     };
                 }
                 _ => return None,
@@ -63,5 +65,27 @@ impl<'a> NarrowWeight<'a> {
             dequantizer: producer,
             is_transposed,
         })
+    }
+
+    /// How its codes are stored, if it is block-quantized.
+    pub fn codes(&self) -> Option<Dequantize> {
+        match self.dequantizer.op {
+            Op::Dequantize(codes) => Some(codes),
+            _ => None,
+        }
+    }
+}
+
+impl SegmentBuilder<'_> {
+    /// The levels of a quantized `weight`, each `shift` bits up in a byte of its own. They serve a
+    /// kernel that cannot read the codes as they are stored.
+    pub fn unpacked_codes(&mut self, weight: &NarrowWeight, shift: usize) -> View {
+        let codes = weight.codes().expect("the weight is quantized");
+        let stored = self.operand(weight.dequantizer, 0);
+        let stored = self.with_contiguous(&stored, 2);
+        let mut ty = stored.ty();
+        ty.shape[2] = codes.block_len(&ty.shape[2]);
+        let output = self.temporary(&ty);
+        self.emit(Compute::UnpackCodes { codes, shift }, vec![output, stored])
     }
 }

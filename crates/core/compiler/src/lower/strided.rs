@@ -26,18 +26,18 @@ impl SegmentBuilder<'_> {
             &Op::ArgSort(ops::ArgSort { descending }) => {
                 return self.argsort(node, Compute::ArgSort { descending });
             }
-            Op::Dequantize(dequantize) => {
+            &Op::Dequantize(op) => {
                 let order = row_major(self.result_type(node).rank());
                 let output = self.destination(node.results[0], &order);
-                let operands = self.dequantize_operands(node, &output, dequantize.bits);
-                let bits = dequantize.bits;
-                self.emit(Compute::Dequantize { bits }, operands);
+                let operands = self.dequantize_operands(node, &output, op);
+                self.emit(Compute::Dequantize(op), operands);
                 return output;
             }
             Op::Iota(_) => Compute::Iota,
             Op::SizeValues(sizes) => Compute::Sizes(sizes.values.clone()),
             Op::Random(_) => Compute::Random,
             Op::Softmax(_) => Compute::Softmax,
+            Op::Hadamard(_) => Compute::Hadamard,
             Op::Norm(norm) => Compute::Norm(norm.clone()),
             &Op::NormBackward(ops::NormBackward { centered, eps }) => {
                 Compute::NormBackward(ops::Norm { centered, eps })
@@ -66,10 +66,15 @@ impl SegmentBuilder<'_> {
     }
 
     /// The operands of [`Compute::Dequantize`] for `node`, whose result goes to `output`.
-    pub fn dequantize_operands(&mut self, node: &Node, output: &View, bits: usize) -> Vec<View> {
+    pub fn dequantize_operands(
+        &mut self,
+        node: &Node,
+        output: &View,
+        op: ops::Dequantize,
+    ) -> Vec<View> {
         let codes = self.operand(node, 0);
         let rank = output.rank();
-        let block_len = &codes.shape[rank] * &(8 / bits).into();
+        let block_len = op.block_len(&codes.shape[rank]);
         let blocks = output.split(rank - 1, &codes.shape[rank - 1], &block_len);
         let scales = self.operand(node, 1).insert(rank, &Dim::ONE, Dim::ZERO);
         let zero_points = self.operand(node, 2).insert(rank, &Dim::ONE, Dim::ZERO);

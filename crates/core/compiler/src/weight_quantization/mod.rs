@@ -1,14 +1,19 @@
-//! Weight-only quantization: stores a model's large weights in fewer bits, and makes the graph
-//! dequantize them.
+//! Weight-only quantization: which of a model's weights are stored in fewer bits, and the graph
+//! that reads them so. Rounding their values is the CPU back end's work.
+//!
+//! `uses` finds how the graph reads each weight, `bits` gives each its format, and `rotation` moves
+//! a matmul into a basis that suits quantization.
 
-mod rounding;
+mod bits;
+mod rotation;
 mod uses;
 
 use std::collections::BTreeMap;
 
-use rounding::{Matrix, to_bf16, zero_point};
+use bits::Sizes;
+pub use rotation::{InputStatistics, Rotation};
 use schwann_ir::ops::{Cast, Dequantize, Param, Variant};
-use schwann_ir::{DType, Dim, Expr, Graph, Name, Op, Tensor, Type};
+use schwann_ir::{DType, Dim, Expr, Graph, Name, Op, Type};
 use uses::{Use, find_uses};
 
 /// What weights are stored as.
@@ -22,7 +27,7 @@ pub enum WeightFormat {
     /// Eight bits, with a scale for each block.
     Int8,
     /// Four bits, with a scale for each block. Embedding tables, whose errors no sum averages out,
-    /// and the smallest matrices keep eight.
+    /// and the smallest matrices get more.
     Int4,
 }
 
@@ -46,171 +51,175 @@ impl WeightFormat {
     }
 }
 
-/// A parallel loop: `parallel_for(count, work)` calls `work` once for each index below `count`, on
-/// any threads.
-pub type ParallelFor<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
-
-/// Converts the matrices, filters and embedding tables among `weights` to `format`, and returns the
-/// graph that reads them so. A weight that would not stay finite is left as it is.
-pub fn quantize_weights(
-    graph: &Graph,
-    weights: &mut BTreeMap<Name, Tensor>,
-    format: WeightFormat,
-    parallel_for: ParallelFor,
-) -> Graph {
-    let mut chosen = choose(graph, format);
-    chosen.retain(|name, stored| {
-        let weight = &weights[name];
-        let rounded = match format {
-            WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
-            _ => stored.matrix.quantize(weight, stored.bits, parallel_for),
-        };
-        schwann_os::release(weight.bytes());
-        let Some(rounded) = rounded else { return false };
-        for (part, tensor) in stored.parts.iter().zip(rounded) {
-            weights.insert(part.name.clone(), tensor.off_heap());
-        }
-        true
-    });
-    with_dequantization(graph, &chosen)
+/// Which weights of a graph are stored in fewer bits, and how.
+pub struct QuantizationPlan {
+    /// The weights that change. One that is taken out stays as it is.
+    pub weights: BTreeMap<Name, QuantizedWeight>,
+    /// The rotations that some of them are in, by the name of the weight with their factors.
+    pub rotations: BTreeMap<Name, Rotation>,
 }
 
-/// The graph that [`quantize_weights`] returns if all weights are finite. It needs no weights.
-pub fn quantized_graph(graph: &Graph, format: WeightFormat) -> Graph {
-    with_dequantization(graph, &choose(graph, format))
+/// How one weight is stored.
+pub struct QuantizedWeight {
+    /// The weights that replace it: `bfloat16` values, or codes and their `bfloat16` scales.
+    pub parts: Vec<Param>,
+    /// How its values are cut into blocks of codes, unless they become `bfloat16`.
+    pub blocks: Option<Blocks>,
+    /// The rotation that it is in.
+    pub rotation: Option<Name>,
 }
 
-/// The weights that are worth storing in `format`, and how.
-fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, QuantizedWeight> {
-    /// Smaller weights would save nothing worth their error.
-    const MIN_ELEMENTS: usize = 4096;
-    let params = graph
-        .all_nodes()
-        .into_iter()
-        .filter_map(|node| Param::of(&node.op));
-    let types: BTreeMap<&Name, &Type> = params.map(|param| (&param.name, &param.ty)).collect();
-    let count = |ty: &Type| ty.count().as_size().unwrap_or(0);
-    let mut uses = BTreeMap::new();
-    find_uses(graph, &mut uses);
-    uses.retain(|name, _| {
-        let ty = types[name];
-        ty.rank() >= 2
-            && count(ty) >= MIN_ELEMENTS
-            && matches!(ty.dtype, DType::F32 | DType::F16 | DType::BF16)
-    });
-    let matrices = uses
-        .iter()
-        .filter(|(_, used)| **used != Use::Table)
-        .map(|(name, _)| count(types[name]));
-    let least_for_four_bits = least_for_four_bits(matrices.collect());
-    let stored = uses.into_iter().filter_map(|(name, used)| {
-        let ty = types[&name];
-        // As a matrix, with the sums running along its rows or down its columns.
-        let (split, is_transposed) = if let Use::Columns { first } = used {
-            (first, true)
-        } else {
-            (1, false)
-        };
-        let matrix = Matrix::new(&ty.static_shape()?, split, is_transposed);
-        let bears_four_bits = used != Use::Table && count(ty) >= least_for_four_bits;
-        let bits = if format == WeightFormat::Int4 && bears_four_bits {
-            4
-        } else {
-            8
-        };
-        let parts = match format {
-            WeightFormat::F32 => return None,
-            WeightFormat::Bf16 => vec![ty.with_dtype(DType::BF16)],
-            WeightFormat::Int4 | WeightFormat::Int8 => matrix.types(bits).into(),
-        };
+/// A weight as a matrix, with blocks of symmetric codes along its rows. The last block of a row is
+/// filled up with zeros.
+#[derive(Clone, Copy)]
+pub struct Blocks {
+    /// The number of rows.
+    pub rows: usize,
+    /// The values in a row.
+    pub row_len: usize,
+    /// Whether the weight holds the matrix column by column.
+    pub is_transposed: bool,
+    /// The values that share a scale.
+    pub block_len: usize,
+    /// The format of the codes.
+    pub codes: Dequantize,
+}
+
+impl Blocks {
+    /// The shape of the codes. The scales lack its last axis.
+    pub fn shape(self) -> [usize; 3] {
+        let blocks = self.row_len.div_ceil(self.block_len);
+        [self.rows, blocks, self.block_len * self.codes.bits / 8]
+    }
+}
+
+impl QuantizationPlan {
+    /// A plan that rounds each matrix, filter and embedding table of `graph` by itself.
+    pub fn plain(graph: &Graph, format: WeightFormat) -> Self {
+        Self::new(graph, format, false)
+    }
+
+    /// A plan with less error in fewer bytes, for a model whose [`InputStatistics`] can be measured
+    /// and whose matmuls multiply bytes.
+    pub fn calibrated(graph: &Graph, format: WeightFormat) -> Self {
+        Self::new(graph, format, true)
+    }
+
+    fn new(graph: &Graph, format: WeightFormat, is_calibrated: bool) -> Self {
+        /// Smaller weights would save nothing worth their error.
+        const MIN_ELEMENTS: usize = 4096;
+        const BLOCK_LEN: usize = 32;
+        let nodes = graph.all_nodes();
+        let params = nodes.iter().filter_map(|node| Param::of(&node.op));
+        let types: BTreeMap<&Name, &Type> = params.map(|param| (&param.name, &param.ty)).collect();
+        let count = |ty: &Type| ty.count().as_size().unwrap_or(0);
         let bytes = |ty: &Type| count(ty) * ty.dtype.size();
-        let saves = parts.iter().map(bytes).sum::<usize>() < bytes(ty);
-        // The first part takes the place of the weight.
-        let mut unused = (1..).map(|more| Name::from(format!("{name}{}", ".scales".repeat(more))));
-        let names = [name.clone()]
-            .into_iter()
-            .chain(unused.find(|name| !types.contains_key(name)));
-        let parts = names
-            .zip(parts)
-            .map(|(name, ty)| Param {
-                name,
-                ty,
-                frozen: true,
-            })
-            .collect();
-        saves.then_some((
-            name,
-            QuantizedWeight {
-                parts,
-                bits,
-                matrix,
-            },
-        ))
-    });
-    stored.collect()
+        let unused_name = |name: &Name, suffix: &str| {
+            let mut names = (1..).map(|more| Name::from(format!("{name}{}", suffix.repeat(more))));
+            let unused = names.find(|name| !types.contains_key(name));
+            unused.expect("there are only so many weights")
+        };
+        let mut uses = BTreeMap::new();
+        find_uses(graph, &mut uses);
+        uses.retain(|name, _| {
+            let ty = types[name];
+            format != WeightFormat::F32
+                && ty.rank() >= 2
+                && count(ty) >= MIN_ELEMENTS
+                && matches!(ty.dtype, DType::F32 | DType::F16 | DType::BF16)
+        });
+        let matrices = uses.iter().filter(|(_, used)| **used != Use::Table);
+        let sizes = Sizes::new(matrices.map(|(name, _)| count(types[name])).collect());
+        let inputs = rotation::inputs(graph, &uses);
+
+        let mut weights = BTreeMap::new();
+        let mut rotations = BTreeMap::new();
+        let mut rotation_of_input = BTreeMap::new();
+        for (name, used) in uses {
+            let ty = types[&name];
+            let mut weight = QuantizedWeight {
+                parts: vec![frozen(name.clone(), ty.with_dtype(DType::BF16))],
+                blocks: None,
+                rotation: None,
+            };
+            if let Some(shape) = ty.static_shape().filter(|_| format != WeightFormat::Bf16) {
+                let (rows, row_len) = used.matrix(&shape);
+                let mut blocks = Blocks {
+                    rows,
+                    row_len,
+                    is_transposed: used.is_by_columns(),
+                    block_len: BLOCK_LEN,
+                    codes: match format {
+                        WeightFormat::Int4 if is_calibrated => sizes.calibrated(used, count(ty)),
+                        WeightFormat::Int4 => sizes.plain(used, count(ty)),
+                        _ => Dequantize::even(8),
+                    },
+                };
+                let input = inputs.get(&name).filter(|_| is_calibrated);
+                if let Some((&input, rotation)) = input.zip(Rotation::new(row_len)) {
+                    blocks.block_len = rotation.block_len;
+                    let factors = rotation_of_input
+                        .entry(input)
+                        .or_insert_with(|| unused_name(&name, ".factors"));
+                    let rotation = rotations.entry(factors.clone()).or_insert(rotation);
+                    rotation.weights.push(name.clone());
+                    weight.rotation = Some(factors.clone());
+                }
+                let shape = blocks.shape().map(Dim::from);
+                let scales = Type::new(DType::BF16, shape[..2].to_vec());
+                weight.parts = vec![
+                    frozen(name.clone(), Type::new(DType::U8, shape)),
+                    frozen(unused_name(&name, ".scales"), scales),
+                ];
+                weight.blocks = Some(blocks);
+            }
+            let stored: usize = weight.parts.iter().map(|part| bytes(&part.ty)).sum();
+            if stored < bytes(ty) {
+                weights.insert(name, weight);
+            }
+        }
+        Self { weights, rotations }
+    }
+
+    /// `graph`, reading its weights as they are planned.
+    pub fn apply(&self, graph: &Graph) -> Graph {
+        let is_quantized = |name: &Name| self.weights.contains_key(name);
+        let rewritten = graph.rewrite(&|expr| {
+            let param = expr.matches::<Param, 0>();
+            match param.and_then(|(param, [])| self.weights.get(&param.name)) {
+                Some(stored) => dequantize(expr, stored),
+                None => without_round_trip(expr, &is_quantized)
+                    .or_else(|| self.rotated(expr))
+                    .unwrap_or(expr),
+            }
+        });
+        rewritten.expect("the weights keep their types")
+    }
 }
 
-fn with_dequantization(graph: &Graph, stored: &BTreeMap<Name, QuantizedWeight>) -> Graph {
-    let dequantized = graph.rewrite(&|expr| {
-        let parts = expr
-            .matches::<Param, 0>()
-            .and_then(|(param, [])| stored.get(&param.name));
-        let dequantized = parts.map(|stored| dequantize(expr, stored));
-        dequantized
-            .or_else(|| without_round_trip(expr, &|name| stored.contains_key(name)))
-            .unwrap_or(expr)
-    });
-    dequantized.expect("the weights keep their types")
-}
-
-/// The fewest elements of a matrix that gets four bits, given the `sizes` of all.
-///
-/// A small matrix causes as much error as a large one, and costs far less to keep wide: in a
-/// language model, the key and value projections are a sixteenth of the weights and a third of the
-/// error. So the smallest twelfth keeps eight bits.
-fn least_for_four_bits(mut sizes: Vec<usize>) -> usize {
-    sizes.sort_unstable();
-    let allowance = sizes.iter().sum::<usize>() / 12;
-    let mut spent = 0;
-    let exceeds = |size: &usize| {
-        spent += size;
-        spent > allowance
-    };
-    sizes.into_iter().find(exceeds).unwrap_or(0)
-}
-
-/// How a weight is stored: as `bfloat16` values, or as codes of `bits` and their scales.
-struct QuantizedWeight {
-    parts: Vec<Param>,
-    bits: usize,
-    matrix: Matrix,
+fn frozen(name: Name, ty: Type) -> Param {
+    Param {
+        name,
+        ty,
+        frozen: true,
+    }
 }
 
 /// The expression that computes `weight` from its stored parts.
 fn dequantize<'g>(weight: Expr<'g>, stored: &QuantizedWeight) -> Expr<'g> {
-    let QuantizedWeight {
-        ref parts,
-        bits,
-        matrix,
-    } = *stored;
-    let part = |index: usize| weight.builder().apply(parts[index].clone(), &[]);
-    if parts.len() == 1 {
+    let part = |index: usize| weight.builder().apply(stored.parts[index].clone(), &[]);
+    let Some(blocks) = stored.blocks else {
         return part(0).cast(weight.dtype());
-    }
+    };
     let scales = part(1).cast(DType::F32);
     let zeros = scales
-        .scalar(zero_point(bits).into())
+        .scalar(blocks.codes.middle().into())
         .broadcast(&scales.shape());
     let padded = weight
         .builder()
-        .apply(Dequantize { bits }, &[part(0), scales, zeros]);
-    let rows = padded.slice(
-        1,
-        &Dim::ZERO,
-        &weight.ty().count().floor_div(&padded.dim(0)),
-        1,
-    );
-    let values = if matrix.is_transposed {
+        .apply(blocks.codes, &[part(0), scales, zeros]);
+    let rows = padded.slice(1, &Dim::ZERO, &blocks.row_len.into(), 1);
+    let values = if blocks.is_transposed {
         rows.transpose_matrix()
     } else {
         rows
@@ -236,17 +245,5 @@ fn without_round_trip<'g>(
             (Op::Param(codes), _) => return is_quantized(&codes.name).then_some(wide),
             _ => return None,
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_whole_classes_of_small_matrices_keep_eight_bits() {
-        assert_eq!(least_for_four_bits([9, 3, 3, 9, 24, 24, 24].repeat(30)), 9);
-        assert_eq!(least_for_four_bits([9, 9, 9, 9, 24, 24, 24].repeat(30)), 9);
-        assert_eq!(least_for_four_bits(vec![5]), 5);
     }
 }

@@ -20,6 +20,22 @@ pub(super) enum Use {
     Table,
 }
 
+impl Use {
+    /// Whether the sums run down the weight's columns.
+    pub fn is_by_columns(self) -> bool {
+        matches!(self, Self::Columns { .. })
+    }
+
+    /// The number of sums and their length, for a weight of this `shape`.
+    pub fn matrix(self, shape: &[usize]) -> (usize, usize) {
+        let count = |sizes: &[usize]| sizes.iter().product();
+        match self {
+            Self::Columns { first } => (count(&shape[first..]), count(&shape[..first])),
+            Self::Rows | Self::Table => (shape[0], count(&shape[1..])),
+        }
+    }
+}
+
 pub(super) fn find_uses(graph: &Graph, uses: &mut BTreeMap<Name, Use>) {
     let is_summed = summed_values(graph);
     for node in graph.nodes() {

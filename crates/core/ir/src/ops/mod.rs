@@ -18,6 +18,7 @@ mod control;
 mod custom;
 mod dequantize;
 mod elementwise;
+mod hadamard;
 mod kv_cache;
 mod matmul;
 mod movement;
@@ -41,11 +42,12 @@ pub use collective::{
 pub use composite::{Gelu, Norm, Softmax, Swish};
 pub use control::{If, Loop, NonZero};
 pub use custom::{Custom, Implementation, Operators, ShapeAndType};
-pub use dequantize::Dequantize;
+pub use dequantize::{Dequantize, Levels};
 pub use elementwise::{
     Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn,
 };
-pub use kv_cache::{Hadamard, QuantizeRows};
+pub use hadamard::Hadamard;
+pub use kv_cache::QuantizeRows;
 pub use matmul::{Conv, MatMul};
 pub use movement::{Broadcast, Concat, Detach, Gather, Pad, Reshape, Slice, Transpose, Windows};
 pub use properties::{HalfFloats, Kind};

@@ -19,9 +19,10 @@ pub(crate) trait Attrs: Sized {
     fn map_dims(&mut self, map: &dyn Fn(&Dim) -> Dim);
 }
 
-/// Gives an operator its name and the order of its attributes.
+/// Gives an operator its name and the order of its attributes. The `optional` ones come last, and
+/// are left out where they are `None`.
 macro_rules! attrs {
-    ($op:ident $name:literal { $($field:ident),* }) => {
+    ($op:ident $name:literal { $($field:ident),* } $(optional { $($optional:ident),* })?) => {
         // By the text form, since some attributes are floats.
         impl std::hash::Hash for $op {
             fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
@@ -39,14 +40,24 @@ macro_rules! attrs {
                     _out.push_str(concat!(", ", stringify!($field), "="));
                     $crate::text::Attr::write(&self.$field, _out);
                 )*
+                $($(if let Some(value) = &self.$optional {
+                    _out.push_str(concat!(", ", stringify!($optional), "="));
+                    $crate::text::Attr::write(value, _out);
+                })*)?
             }
 
             fn parse(_parser: &mut $crate::text::Parser) -> Result<Self, $crate::ParseError> {
-                Ok(Self { $($field: _parser.attribute(stringify!($field))?),* })
+                Ok(Self {
+                    $($field: _parser.attribute(stringify!($field))?,)*
+                    $($($optional: _parser.optional_attribute(stringify!($optional))?,)*)?
+                })
             }
 
             fn map_dims(&mut self, _map: &dyn Fn(&$crate::Dim) -> $crate::Dim) {
                 $($crate::text::Attr::map_dims(&mut self.$field, _map);)*
+                $($(if let Some(value) = &mut self.$optional {
+                    $crate::text::Attr::map_dims(value, _map);
+                })*)?
             }
         }
     };

@@ -251,6 +251,12 @@ impl Parser<'_> {
         T::parse(self)
     }
 
+    pub fn optional_attribute<T: Attr>(&mut self, name: &str) -> Result<Option<T>, ParseError> {
+        let mut ahead = *self;
+        let is_present = ahead.eat(",") && ahead.eat(name) && ahead.eat("=");
+        is_present.then(|| self.attribute(name)).transpose()
+    }
+
     fn function(&mut self, builder: &Builder) -> Result<(), ParseError> {
         let mut scope = Scope::new();
         self.expect("fn")?;

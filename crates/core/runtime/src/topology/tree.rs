@@ -105,6 +105,14 @@ impl Topology {
         self.physical_count().max(self.locations.len().min(2))
     }
 
+    /// A core of each NUMA node, if so many `threads` do not fit into one of them.
+    pub fn spanned_nodes(&self, threads: usize) -> Option<Cores> {
+        let cores = Vec::from_iter(self.physical_cores().iter().map(|siblings| siblings[0]));
+        let nodes = Vec::from_iter(cores.chunk_by(|&a, &b| self.share(Level::Node, a, b)));
+        let spans = nodes.len() > 1 && nodes.iter().all(|node| node.len() < threads);
+        spans.then(|| nodes.iter().map(|node| node[0]).collect())
+    }
+
     /// The SMT siblings of each physical core, in the order of the tree.
     fn physical_cores(&self) -> Vec<Vec<usize>> {
         let mut siblings: BTreeMap<CoreLocation, Vec<usize>> = BTreeMap::new();

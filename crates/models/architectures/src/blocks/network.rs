@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use schwann_checkpoint::{Encoding, Result, Tensors};
-use schwann_ir::ops::{Attention, Dequantize};
+use schwann_ir::ops::Attention;
 use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor, Type};
 
 use super::{Dropout, DropoutSite};
@@ -91,13 +91,11 @@ impl<'t> Network<'t> {
         let zeros = match parts.zeros {
             Some(zeros) => self.param(&format!("{name}.zeros"), zeros.off_heap()),
             None => scales
-                .scalar(f64::from(1 << (parts.bits - 1)))
+                .scalar(parts.op.middle().into())
                 .broadcast(&scales.shape()),
         };
         let codes = self.param(&name, parts.codes.off_heap());
-        Ok(self
-            .builder
-            .apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
+        Ok(self.builder.apply(parts.op, &[codes, scales, zeros]))
     }
 
     /// Dense attention, with dropout on its probabilities.

@@ -1,11 +1,12 @@
 //! GGUF's quantized types, unpacked into the operands of
-//! [`Dequantize`](schwann_ir::ops::Dequantize).
+//! [`Dequantize`].
 //!
 //! A row is cut into blocks, and a block into groups that share a scale. No value is rounded: codes
-//! of 3, 5 or 6 bits are widened.
+//! keep their width, but those of 3 bits get 4.
 
 use half::f16;
 use schwann_ir::Tensor;
+use schwann_ir::ops::{Dequantize, Levels};
 
 /// An unpacked block, with a byte for each code. A value is `(code - zero_point) * scale` in a
 /// symmetric type, and otherwise `code * scale + offset`.
@@ -25,9 +26,9 @@ pub struct Quantization {
     pub(super) block_bytes: usize,
     /// The number of values that share a scale: ggml's sub-block.
     group_size: usize,
-    /// The bits in a code, once it is widened.
-    bits: usize,
-    /// The code that stands for zero, if the type is symmetric.
+    /// How its codes are stored once they are unpacked.
+    op: Dequantize,
+    /// The level that stands for zero, if the type is symmetric.
     zero_point: Option<u8>,
     read: fn(&[u8], &mut Block),
 }
@@ -44,7 +45,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 32,
         block_bytes: 18,
         group_size: 32,
-        bits: 4,
+        op: Dequantize::even(4),
         zero_point: Some(8),
         read: q4_0,
     },
@@ -53,7 +54,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 32,
         block_bytes: 20,
         group_size: 32,
-        bits: 4,
+        op: Dequantize::even(4),
         zero_point: None,
         read: q4_1,
     },
@@ -62,7 +63,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 32,
         block_bytes: 22,
         group_size: 32,
-        bits: 8,
+        op: Dequantize::even(5),
         zero_point: Some(16),
         read: q5_0,
     },
@@ -71,7 +72,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 32,
         block_bytes: 24,
         group_size: 32,
-        bits: 8,
+        op: Dequantize::even(5),
         zero_point: None,
         read: q5_1,
     },
@@ -80,7 +81,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 32,
         block_bytes: 34,
         group_size: 32,
-        bits: 8,
+        op: Dequantize::even(8),
         zero_point: Some(0),
         read: q8_0,
     },
@@ -89,7 +90,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 256,
         block_bytes: 84,
         group_size: 16,
-        bits: 2,
+        op: Dequantize::even(2),
         zero_point: None,
         read: q2_k,
     },
@@ -98,7 +99,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 256,
         block_bytes: 110,
         group_size: 16,
-        bits: 4,
+        op: Dequantize::even(4),
         zero_point: Some(4),
         read: q3_k,
     },
@@ -107,7 +108,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 256,
         block_bytes: 144,
         group_size: 32,
-        bits: 4,
+        op: Dequantize::even(4),
         zero_point: None,
         read: q4_k,
     },
@@ -116,7 +117,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 256,
         block_bytes: 176,
         group_size: 32,
-        bits: 8,
+        op: Dequantize::even(5),
         zero_point: None,
         read: q5_k,
     },
@@ -125,7 +126,7 @@ const TYPES: [Quantization; 12] = [
         block_size: 256,
         block_bytes: 210,
         group_size: 16,
-        bits: 8,
+        op: Dequantize::even(6),
         zero_point: Some(32),
         read: q6_k,
     },
@@ -134,30 +135,30 @@ const TYPES: [Quantization; 12] = [
         block_size: 32,
         block_bytes: 18,
         group_size: 32,
-        bits: 8,
-        zero_point: Some(0),
-        read: iq4_nl,
+        op: Dequantize::uneven(Levels::Iq4),
+        zero_point: Some(128),
+        read: q4_0,
     },
     Quantization {
         type_id: 23,
         block_size: 256,
         block_bytes: 136,
         group_size: 32,
-        bits: 8,
-        zero_point: Some(0),
+        op: Dequantize::uneven(Levels::Iq4),
+        zero_point: Some(128),
         read: iq4_xs,
     },
 ];
 
 /// The operands of `Dequantize`.
 pub struct Unpacked {
-    /// The bits in each code: 2, 4 or 8.
-    pub bits: usize,
+    /// The operator.
+    pub op: Dequantize,
     /// The packed integer codes.
     pub codes: Tensor,
     /// The scale of each group.
     pub scales: Tensor,
-    /// The zero point of each group, or `None` if all are `2^(bits - 1)`.
+    /// The zero point of each group, or `None` if all are [`Dequantize::middle`].
     pub zeros: Option<Tensor>,
 }
 
@@ -172,9 +173,9 @@ impl Quantization {
     /// is not finite.
     pub fn unpack(self, shape: &[usize], data: &[u8]) -> Option<Unpacked> {
         let groups = self.block_size / self.group_size;
-        let group_bytes = self.group_size * self.bits / 8;
+        let group_bytes = self.group_size * self.op.bits / 8;
         let count = data.len() / self.block_bytes * groups;
-        let mut codes = Vec::with_capacity(count * group_bytes);
+        let mut codes = vec![0; count * group_bytes];
         let mut scales = Vec::with_capacity(count);
         let mut zeros = Vec::with_capacity(if self.zero_point.is_none() { count } else { 0 });
         let mut block = Block {
@@ -182,12 +183,13 @@ impl Quantization {
             scales: [0.0; 16],
             offsets: [0.0; 16],
         };
-        for bytes in data.chunks_exact(self.block_bytes) {
+        let packed = codes.chunks_exact_mut(groups * group_bytes);
+        for (bytes, packed) in data.chunks_exact(self.block_bytes).zip(packed) {
             block.codes[..self.block_size].fill(0);
             (self.read)(bytes, &mut block);
             match self.zero_point {
                 Some(zero_point) => {
-                    let shift = (1_u8 << (self.bits - 1)) - zero_point;
+                    let shift = self.op.middle() - zero_point;
                     for code in &mut block.codes[..self.block_size] {
                         *code = code.wrapping_add(shift);
                     }
@@ -197,7 +199,7 @@ impl Quantization {
                 ),
             }
             scales.extend_from_slice(&block.scales[..groups]);
-            pack(&block.codes[..self.block_size], self.bits, &mut codes);
+            self.op.pack(&block.codes[..self.block_size], packed);
         }
         if !scales.iter().chain(&zeros).all(|number| number.is_finite()) {
             return None;
@@ -213,7 +215,7 @@ impl Quantization {
             Tensor::new(&by_group, scales)
         };
         Some(Unpacked {
-            bits: self.bits,
+            op: self.op,
             codes: Tensor::new(&[&by_group[..], &[group_bytes]].concat(), codes)
                 .expect("the codes fill the shape"),
             scales: scales.expect("a scale for each group"),
@@ -234,27 +236,6 @@ impl Block {
             self.codes[group * len..][..len].fill(0);
         }
         -self.offsets[group] / self.scales[group]
-    }
-}
-
-/// Appends `codes`, with the first of a byte in its lowest bits.
-fn pack(codes: &[u8], bits: usize, packed: &mut Vec<u8>) {
-    match bits {
-        2 => packed.extend(
-            codes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|[a, b, c, d]| a | b << 2 | c << 4 | d << 6),
-        ),
-        4 => packed.extend(
-            codes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|[low, high]| low | high << 4),
-        ),
-        _ => packed.extend_from_slice(codes),
     }
 }
 
@@ -362,11 +343,6 @@ fn q6_k(bytes: &[u8], block: &mut Block) {
     block.scales = std::array::from_fn(|group| scale * f32::from(bytes[192 + group].cast_signed()));
 }
 
-fn iq4_nl(bytes: &[u8], block: &mut Block) {
-    q4_0(bytes, block);
-    look_up_levels(&mut block.codes[..32]);
-}
-
 fn iq4_xs(bytes: &[u8], block: &mut Block) {
     let scale = read_f16(bytes, 0);
     let mut sub_scales = [0; 16];
@@ -374,17 +350,6 @@ fn iq4_xs(bytes: &[u8], block: &mut Block) {
     read_bits::<4, 1>(&bytes[4..8], 0, &mut sub_scales);
     block.scales = sub_scales.map(|sub_scale| scale * (f32::from(sub_scale) - 32.0));
     read_bits::<4, 16>(&bytes[8..], 0, &mut block.codes);
-    look_up_levels(&mut block.codes);
-}
-
-/// The codes of the IQ4 types are indices into a table of unevenly spaced values.
-fn look_up_levels(codes: &mut [u8]) {
-    const LEVELS: [i8; 16] = [
-        -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
-    ];
-    for code in codes.iter_mut() {
-        *code = LEVELS[usize::from(*code & 15)].cast_unsigned();
-    }
 }
 
 #[cfg(test)]

@@ -12,19 +12,35 @@ struct Weights {
     f32 zero;
 };
 
+// The levels of the lowest four codes of 4 bits, as bytes. A permutation selects among eight bytes,
+// so the top bit of each code chooses between the results of two.
+template <class Problem> DEVICE u32 look_up_levels(u32 codes) {
+    const u32 lower = __byte_perm(Problem::TABLE_0, Problem::TABLE_1, codes & 0x7777u);
+    const u32 upper = __byte_perm(Problem::TABLE_2, Problem::TABLE_3, codes & 0x7777u);
+    return __byte_perm(lower, upper, 0x3210u | (codes >> 1 & 0x4444u));
+}
+
 // Eight weights from `part` on, as four pairs of 16-bit floats.
 template <class Problem> DEVICE Chunk dequantized_pairs(const Weights& weights, u32 part) {
     typedef typename Problem::Half Half;
     constexpr u32 BITS = Problem::WEIGHT_BITS;
     Chunk pairs = weights.chunk;
+    u32 levels[2] = {};
+    if constexpr (Problem::HAS_LEVELS) {
+        levels[0] = look_up_levels<Problem>(weights.chunk.words[part]);
+        levels[1] = look_up_levels<Problem>(weights.chunk.words[part] >> 16);
+    }
     if constexpr (Problem::HAS_EXACT_CODES) {
-        // A code in the mantissa of 128 makes 128 + code. Pair `i` has the codes `i` and `i + 4`.
+        // A level in the mantissa of 128 makes 128 + level. Without a table, pair `i` has the codes
+        // `i` and `i + 4`.
         const u32 one = pack(Half(), 1.0f, 1.0f);
         const u32 offset = (0xc300u | Problem::ZERO_POINT) * 0x10001u;
         const u32 scale = __byte_perm(__float_as_uint(weights.scale), 0, 0x3232);
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
-            const u32 biased = (weights.chunk.words[part] >> 4 * i & 0x000f000fu) | 0x43004300u;
+            const u32 biased = Problem::HAS_LEVELS
+                ? __byte_perm(levels[i / 2], 0x43u, 0x4140 + i % 2 * 0x0202)
+                : (weights.chunk.words[part] >> 4 * i & 0x000f000fu) | 0x43004300u;
             const u32 codes = fma_pairs(Half(), biased, one, offset);
             pairs.words[i] = fma_pairs(Half(), codes, scale, 0x80008000u);
         }
@@ -36,8 +52,9 @@ template <class Problem> DEVICE Chunk dequantized_pairs(const Weights& weights, 
         for (u32 i = 0; i < 8; i++) {
             const u32 bit = (8 * part + i) * BITS;
             const u32 word = weights.chunk.words[bit / 32];
-            const u32 biased = BITS == 8 ? __byte_perm(word, 0x4b000000u, 0x7650 + bit % 32 / 8)
-                                         : (word >> bit % 32 & ((1u << BITS) - 1)) | 0x4b000000u;
+            const u32 biased = BITS == 8 || Problem::HAS_LEVELS
+                ? __byte_perm(BITS == 8 ? word : levels[i / 4], 0x4b000000u, 0x7650 + i % 4)
+                : (word >> bit % 32 & ((1u << BITS) - 1)) | 0x4b000000u;
             values[i] = fmaf(__uint_as_float(biased) - 8388608.0f, weights.scale, offset);
         }
 #pragma unroll
@@ -50,7 +67,7 @@ template <class Problem> DEVICE Chunk dequantized_pairs(const Weights& weights, 
 
 // Eight elements of a row, in the order that `dequantized_pairs` gives its weights.
 template <class Problem> DEVICE Chunk paired_like_weights(const Chunk& x) {
-    if constexpr (Problem::HAS_EXACT_CODES) {
+    if constexpr (Problem::HAS_EXACT_CODES && !Problem::HAS_LEVELS) {
         return {{__byte_perm(x.words[0], x.words[2], 0x5410),
                  __byte_perm(x.words[0], x.words[2], 0x7632),
                  __byte_perm(x.words[1], x.words[3], 0x5410),

@@ -5,7 +5,7 @@ fn work_on(i: u32) {
     let scale = scales(block);
     var own: array<f32, WIDTH>;
     for (var e = 0u; e < WIDTH; e++) {
-        own[e] = (f32(extractBits(bytes[e * BITS / 8u], e * BITS % 8u, BITS)) - zero) * scale;
+        own[e] = (level(extractBits(bytes[e * BITS / 8u], e * BITS % 8u, BITS)) - zero) * scale;
     }
     put(i, own);
 }

@@ -28,7 +28,7 @@ pub fn matmul_nbits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let dequantize = |codes: Expr<'g>, scales: Expr<'g>, zeros: Expr<'g>| {
         let [scales, zeros] = [scales, zeros].map(|each| each.broadcast(&codes.shape()[..2]));
         node.builder
-            .apply(Dequantize { bits }, &[codes, scales, zeros])
+            .apply(Dequantize::even(bits), &[codes, scales, zeros])
     };
     let constant = |value: f64| node.builder.scalar(DType::F32, value);
     let zeros = match node.optional_input(3) {

@@ -1,12 +1,17 @@
 //! The microkernel for block-quantized weights and activations: 8-bit dot products within a block,
 //! and a sum of floats over the blocks.
 //!
-//! An *entry* is the 32 bits of codes that one column of a panel has for one or two words of K.
-//! [`ByteBlocks`] describes both operands. The sums within a block are exact, and the blocks are
-//! added in order, so every path gives the same bits.
+//! [`ByteBlocks`] describes both operands. `codes` turns the stored codes into bytes, and `dots`
+//! multiplies those. The sums within a block are exact, and the blocks are added in order, so every
+//! path gives the same bits.
+
+mod codes;
+mod dots;
 
 use std::ops::Range;
 
+use codes::{LevelTable, entries_in_group, expand, pairs_in_group, two_words};
+use schwann_ir::ops::Dequantize;
 use schwann_plan::ByteBlocks;
 
 use super::RIGHT;
@@ -15,7 +20,7 @@ use super::dequantizer::{GEMV_LOOKAHEAD, MAX_TILE_VECTORS};
 use super::microkernel::{LEFT, MR, OUTPUT, Rows};
 use crate::loop_nest::Pointers;
 use crate::simd::{CACHE_LINE, Dot, Simd, Vector, has_dot, prefetch_l1, prefetch_l2};
-use crate::{F32, Layout, Split};
+use crate::{F32, Layout, Split, Target};
 
 /// The index of the operand with the scales. Any offsets are the next one.
 const SCALES: usize = RIGHT + 1;
@@ -29,7 +34,12 @@ type Tile<S, const ROWS: usize> = [[<S as Simd>::F32; MAX_TILE_VECTORS]; ROWS];
 /// A right operand of [`ByteBlocks`], bound to the size of its GEMM.
 pub(super) struct BlockPanels {
     format: ByteBlocks,
+    codes: Dequantize,
     has_offsets: bool,
+    dot: Dot,
+    table: LevelTable,
+    /// The most rows in a tile.
+    pub mr: usize,
     nr: usize,
     m: usize,
     /// The blocks along K.
@@ -58,23 +68,39 @@ struct Prefetch {
 
 impl BlockPanels {
     /// Checks the layouts of the `operands` of a GEMM with `m` rows.
-    pub fn new(format: ByteBlocks, has_offsets: bool, operands: &[Layout], m: usize) -> Self {
+    pub fn new(
+        format: ByteBlocks,
+        codes: Dequantize,
+        has_offsets: bool,
+        operands: &[Layout],
+        m: usize,
+        target: Target,
+    ) -> Self {
         let [left, right] = [LEFT, RIGHT].map(|operand| &operands[operand]);
         let nr = right.size_from_end(1);
         let blocks = left.size_from_end(1) / format.left_words();
         left.assert_word_rows();
         right.assert_word_rows();
-        assert!(format.len.is_multiple_of(16) && matches!(format.bits, 4 | 8));
+        assert!(format.len.is_multiple_of(codes.group_len().max(16)));
+        assert!(codes.bits >= 4 && format.is_interleaved == (codes.bits < 8));
         assert_eq!(right.stride_from_end(2), nr as isize * F32);
-        assert!(right.size_from_end(2) * 32 >= blocks * format.len * format.bits);
+        assert!(right.size_from_end(2) * 32 >= blocks * format.len * codes.bits);
         for operand in &operands[SCALES..=SCALES + usize::from(has_offsets)] {
             assert!(operand.dtype.size() == 2 && operand.stride_from_end(1) == 2);
             assert!(operand.size_from_end(1) == nr && operand.size_from_end(2) >= blocks);
             assert!(blocks <= 1 || operand.stride_from_end(2) == 2 * nr as isize);
         }
+        let dot = target
+            .block_dot()
+            .expect("the plan was made for this target");
         Self {
             format,
+            codes,
             has_offsets,
+            dot,
+            table: LevelTable::new(codes, dot),
+            // Two words of codes and of a row leave AVX2 the registers for eight sums.
+            mr: if target == Target::Avx2 { 4 } else { MR },
             nr,
             m,
             blocks,
@@ -86,9 +112,13 @@ impl BlockPanels {
         self.m <= WIDE_ROWS
     }
 
-    /// Whether 4-bit codes are first expanded to bytes, for many rows to share.
+    /// Whether the codes are first expanded to bytes, for many rows to share.
     fn expands(&self) -> bool {
-        self.format.bits == 4 && self.m > 3 * MR
+        match self.codes.bits {
+            4 => self.m > 3 * MR,
+            5 | 6 => !self.is_gemv(),
+            _ => false,
+        }
     }
 
     /// The most blocks in a K-block.
@@ -121,7 +151,7 @@ impl BlockPanels {
 
     /// Where the codes of `block` are, in the panel at `at`.
     pub fn codes(&self, at: &Pointers, block: usize) -> *mut u8 {
-        at.0[RIGHT].wrapping_add(block * self.nr * self.format.len * self.format.bits / 8)
+        at.0[RIGHT].wrapping_add(block * self.nr * self.format.len * self.codes.bits / 8)
     }
 
     /// Adds the products of the blocks `span` to `columns` outputs of each of `rows`, or writes
@@ -129,7 +159,7 @@ impl BlockPanels {
     ///
     /// # Safety
     /// `at` must be the start of a panel of the operands that [`Self::new`] checked, `rows` be rows
-    /// of theirs, and `buffer` have [`Self::buffer_bytes`]. The CPU must have 8-bit dot products.
+    /// of theirs, and `buffer` have [`Self::buffer_bytes`].
     #[inline(always)]
     pub unsafe fn multiply<S: Simd>(
         &self,
@@ -150,36 +180,44 @@ impl BlockPanels {
             first_column: 0,
             columns,
         };
-        let tiles = Split::at_most(rows.count, MR);
+        let tiles = Split::at_most(rows.count, self.mr);
         let strips = |height: usize| (0..columns).step_by(vectors::<S>(height) * S::LANES);
         let passes = tiles.parts * strips(tiles.short).len();
         let mut prefetch = Prefetch {
             next,
-            step: (self.nr * self.format.bits).div_ceil(passes),
+            step: (self.nr * self.codes.bits).div_ceil(passes),
         };
         if self.is_gemv() {
             prefetch.next = whole.codes.wrapping_add(GEMV_LOOKAHEAD);
         }
-        let mut bits = self.format.bits;
+        let mut bits = self.codes.bits;
+        let table = self.table.load(simd);
         if self.expands() {
-            let entries = span.len() * self.format.len / 8;
+            let groups = span.len() * self.format.len / self.codes.group_len().max(8);
+            let from = whole.codes.cast();
             // SAFETY: the panel has these blocks, and the buffer room for them.
-            unsafe { expand(simd, buffer.cast(), whole.codes.cast(), entries) };
+            unsafe {
+                match bits {
+                    4 => expand::<S, 4>(simd, self.dot, table, buffer.cast(), from, groups),
+                    5 => expand::<S, 5>(simd, self.dot, table, buffer.cast(), from, groups),
+                    _ => expand::<S, 6>(simd, self.dot, table, buffer.cast(), from, groups),
+                }
+            }
             (whole.codes, bits) = (buffer, 8);
         }
 
         for tile in tiles.ranges() {
             for first_column in strips(tile.len()) {
                 let strip = whole.skip_columns(first_column);
-                macro_rules! choose {
-                    ($($bits:literal $rows:literal),*) => {
+                macro_rules! with_dot {
+                    ($dot:ident: $($bits:literal $rows:literal),*) => {
                         match (bits, tile.len()) {
-                            $(($bits, $rows) if const { has_byte_dots::<S>() } => simd.vectorize(
+                            $(($bits, $rows) if const { has_dot::<S>(Dot::$dot) } => simd.vectorize(
                                 // SAFETY: the caller vouches for the rows and the panel.
                                 #[inline(always)]
                                 || unsafe {
                                     self.tile::<S, $bits, $rows>(
-                                        simd, rows, tile.start, &strip, &mut prefetch,
+                                        simd, Dot::$dot, rows, tile.start, &strip, &mut prefetch,
                                     )
                                 },
                             ),)*
@@ -187,22 +225,36 @@ impl BlockPanels {
                         }
                     };
                 }
-                choose!(4 1, 4 2, 4 3, 4 4, 4 5, 4 6, 8 1, 8 2, 8 3, 8 4, 8 5, 8 6);
+                macro_rules! with_any_of {
+                    ($($dot:ident),*) => {
+                        match self.dot {
+                            $(Dot::$dot => with_dot!(
+                                $dot: 4 1, 4 2, 4 3, 4 4, 4 5, 4 6, 5 1, 5 2, 5 3, 6 1, 6 2, 6 3,
+                                8 1, 8 2, 8 3, 8 4, 8 5, 8 6
+                            ),)*
+                            _ => unreachable!("it multiplies no bytes"),
+                        }
+                    };
+                }
+                with_any_of!(U8I8, U6I8, I8, I8mm);
             }
         }
     }
 
     /// Multiplies the `ROWS` rows from `first_row` on by `strip`, whose codes have `BITS` bits.
+    /// `dot` should be a constant.
     #[inline(always)]
     unsafe fn tile<S: Simd, const BITS: usize, const ROWS: usize>(
         &self,
         simd: S,
+        dot: Dot,
         rows: Rows,
         first_row: usize,
         strip: &Strip,
         stream: &mut Prefetch,
     ) {
         let width = const { vectors::<S>(ROWS) };
+        let table = self.table.load(simd);
         let block_words = self.format.len / 4;
         let mut totals: Tile<S, ROWS> = [[simd.splat(0.0); MAX_TILE_VECTORS]; ROWS];
         let mut prefetch = *stream;
@@ -225,23 +277,20 @@ impl BlockPanels {
 
             for block in 0..strip.blocks {
                 let trailer = k + block_words;
-                let mut sums: Tile<S, ROWS> = [[simd.splat(0.0); MAX_TILE_VECTORS]; ROWS];
-                if byte_dot::<S>() == Dot::U8I8 {
-                    for (sums, left) in sums.iter_mut().zip(left) {
-                        sums.fill(simd.splat(*left.add(trailer + 1)));
-                    }
-                }
+                let mut sums = dots::initial_sums(simd, dot, &left, trailer + 1);
                 loop {
-                    prefetch.advance::<S, BITS>(width);
-                    let words = two_words::<S, BITS>(simd, codes, width);
-                    add_word(simd, &mut sums, &left, k, &words[0][..width]);
-                    add_word(simd, &mut sums, &left, k + 1, &words[1][..width]);
-                    codes = codes.add(BITS / 4 * S::TILE_VECTORS * S::LANES);
-                    k += 2;
+                    for pair in 0..pairs_in_group(BITS) {
+                        prefetch.advance::<S, BITS>(width);
+                        let words = two_words::<S, BITS>(simd, dot, table, codes, pair, width);
+                        dots::add_two_words(simd, dot, &mut sums, &left, k, &words, width);
+                        k += 2;
+                    }
+                    codes = codes.add(entries_in_group(BITS) * S::TILE_VECTORS * S::LANES);
                     if k == trailer {
                         break;
                     }
                 }
+                dots::finish_sums(simd, dot, &mut sums, width);
                 k += ByteBlocks::TRAILER_WORDS;
 
                 let scales = load_per_block(simd, strip.scales, block, width);
@@ -321,81 +370,6 @@ const fn vectors<S: Simd>(rows: usize) -> usize {
         S::TILE_VECTORS
     } else {
         NARROW
-    }
-}
-
-/// Whether some CPU with the instruction set has 8-bit dot products.
-const fn has_byte_dots<S: Simd>() -> bool {
-    has_dot::<S>(Dot::U8I8) || has_dot::<S>(Dot::I8)
-}
-
-/// The dot product of codes and activations.
-const fn byte_dot<S: Simd>() -> Dot {
-    if has_dot::<S>(Dot::I8) {
-        Dot::I8
-    } else {
-        Dot::U8I8
-    }
-}
-
-/// Expands so many rows of `entries` with 4-bit codes, each to two rows of bytes.
-#[inline(always)]
-unsafe fn expand<S: Simd>(simd: S, to: *mut f32, from: *const f32, entries: usize) {
-    let nr = S::TILE_VECTORS * S::LANES;
-    for entry in 0..entries {
-        // SAFETY: the caller vouches for the rows on both sides.
-        unsafe {
-            let words = two_words::<S, 4>(simd, from.add(entry * nr), S::TILE_VECTORS);
-            for (word, vectors) in words.iter().enumerate() {
-                for (vector, &bytes) in vectors[..S::TILE_VECTORS].iter().enumerate() {
-                    simd.store(to.add((2 * entry + word) * nr + vector * S::LANES), bytes);
-                }
-            }
-        }
-    }
-}
-
-/// The bytes of `width` vectors of columns, for the two words of K whose codes are at `codes`.
-#[inline(always)]
-unsafe fn two_words<S: Simd, const BITS: usize>(
-    simd: S,
-    codes: *const f32,
-    width: usize,
-) -> Tile<S, 2> {
-    let mut words = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
-    #[expect(clippy::needless_range_loop, reason = "it indexes both words")]
-    for vector in 0..width {
-        // SAFETY: the caller vouches for the entries.
-        unsafe {
-            let from = codes.add(vector * S::LANES);
-            [words[0][vector], words[1][vector]] = if BITS == 4 {
-                simd.expand_nibbles(simd.load(from))
-            } else {
-                let second = from.add(S::TILE_VECTORS * S::LANES);
-                [simd.load(from), simd.load(second)]
-            };
-        }
-    }
-    words
-}
-
-/// Adds the products of word `k` of each row with the `codes` of each column.
-#[inline(always)]
-unsafe fn add_word<S: Simd, const ROWS: usize>(
-    simd: S,
-    sums: &mut Tile<S, ROWS>,
-    left: &[*const f32; ROWS],
-    k: usize,
-    codes: &[S::F32],
-) {
-    for (sums, left) in sums.iter_mut().zip(left) {
-        // SAFETY: the row has this word, and the CPU the dot product.
-        unsafe {
-            let word = simd.splat(*left.add(k));
-            for (sum, &codes) in sums.iter_mut().zip(codes) {
-                *sum = simd.dot(byte_dot::<S>(), *sum, codes, word);
-            }
-        }
     }
 }
 
