@@ -13,6 +13,7 @@ import emulator
 import miniatures
 import models
 import schwann
+import test_recent_families as recent
 from server import HELLO, Server
 from test_families import error
 
@@ -98,6 +99,15 @@ def test_a_llama_prefills_and_decodes_several_sequences(llama, weights, auto_cas
         rows = true_logits(prompt + answer[:-1])[-5:]
         # Rounding may decide between tokens whose logits are close.
         assert (rows.max(1) - rows[range(5), answer]).max() <= 4 * tolerance * rows.std()
+
+
+@pytest.mark.parametrize(("options", "tolerance"), [({}, 1e-5), ({"weights": "int8"}, 5e-2)])
+def test_experts_with_more_rows_than_bfloat16_can_count(options, tolerance):
+    tokens = recent.TOKENS[:200]
+    expected = recent.logits_of(recent.saved("granitemoe"), tokens)
+    [logits] = emulator.call(emulator.logits, "model", [tokens], device="cuda", cache_tokens=512, **options)
+    # A token whose experts are nearly tied may get another one.
+    assert np.quantile([error(*rows) for rows in zip(logits, expected, strict=True)], 0.8) < tolerance
 
 
 def test_the_card_samples_the_tokens_of_the_cpu():

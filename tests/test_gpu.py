@@ -18,6 +18,7 @@ import commands
 import miniatures
 import models
 import schwann
+import test_recent_families as recent
 from programs import check_download, not_tested
 from schwann.torch import Trainer
 from server import HELLO, Server
@@ -423,3 +424,9 @@ def test_a_device_speculates_only_when_asked(llm, draft):
         settings = {"max_tokens": 24, "ignore_eos": True, **sampling}
         assert on_gpu.generate_batch(prompts, **settings) == llm.generate_batch(prompts, **settings)
     assert (on_gpu.draft_stats().drafted_tokens > 0) == (draft != "auto")
+
+
+def test_experts_stay_on_the_device():
+    expected = recent.logits_of(recent.saved("granitemoe"), recent.TOKENS[:40])
+    assert error(schwann.LLM("model", device=GPU).logits(recent.TOKENS[:40]), expected) < 1e-5
+    assert [piece["device"] for piece in pieces("model")] == ["gpu"]

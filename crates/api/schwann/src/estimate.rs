@@ -62,6 +62,7 @@ pub struct Footprint {
     weight_bytes: usize,
     /// The weights that each decode step reads whole. The rest are embedding tables.
     streamed_bytes: usize,
+    experts: ExpertShares,
     kv_cache_bytes_per_token: usize,
     /// The arithmetic with weights, where a multiply-add counts as two.
     flops_per_token: usize,
@@ -69,6 +70,13 @@ pub struct Footprint {
     integer_speedup: f64,
     /// The kernel calls in one decode step.
     steps: usize,
+}
+
+/// What share of the streamed weights belongs to experts, and what share of those a token uses.
+#[derive(Clone, Copy, Debug)]
+struct ExpertShares {
+    of_weights: f64,
+    active: f64,
 }
 
 /// The memory that one rank needs.
@@ -125,6 +133,7 @@ impl Footprint {
         let bytes = Store::bytes_read(&plan);
         let state_sizes = state_sizes(&graph).ok_or_else(not_language)?;
         let demand = Demand::of(&plan, &one_token(&graph), machine).map_err(Cause::Prepare)?;
+        let sizes = MatrixSizes::of(&graph);
         let segments = plan.program.segments();
         Ok(Self {
             parameters: parameter_count(&whole),
@@ -136,7 +145,8 @@ impl Footprint {
             weight_bytes: bytes.total(),
             streamed_bytes: bytes.prepared,
             kv_cache_bytes_per_token: page_bytes(&state_sizes) / PAGE_SIZE,
-            flops_per_token: matmul_flops_per_row(&graph),
+            flops_per_token: 2 * (sizes.dense + sizes.active_experts),
+            experts: sizes.expert_shares(),
             integer_speedup: match Isa::of(machine).target().int8_dot_type() {
                 Some(_) if is_quantized => 4.0,
                 _ => 1.0,
@@ -178,7 +188,9 @@ impl Footprint {
         let cache_bytes = self.memory(batch, length).cache_bytes;
 
         // The sequences share one pass over the weights, which mostly overlaps their arithmetic.
-        let streaming = self.streamed_bytes as f64 / (SHARE_OF_BANDWIDTH * bandwidth);
+        let idle = self.experts.of_weights * (1.0 - self.experts.active).powf(batch as f64);
+        let streaming =
+            self.streamed_bytes as f64 * (1.0 - idle) / (SHARE_OF_BANDWIDTH * bandwidth);
         // Bringing the weights into the registers costs about as much as one more sequence.
         let computing = (batch as f64 + 1.0) * self.flops_per_token as f64 / (SHARE_OF_PEAK * peak);
         let attention = cache_bytes as f64 / (KV_CACHE_SHARE_OF_BANDWIDTH * bandwidth);
@@ -229,17 +241,40 @@ fn parameter_count(graph: &Graph) -> usize {
     count
 }
 
-/// The arithmetic for one row of each matmul whose right operand has a fixed size.
-fn matmul_flops_per_row(graph: &Graph) -> usize {
-    let mut flops = 0;
-    for node in graph.nodes() {
-        if let Op::MatMul(_) = node.op
-            && let Some(matrix) = graph.ty(node.operands[1]).shape.last_chunk::<2>()
-        {
-            flops += 2 * element_count(matrix);
+/// The elements of the matrices that have a fixed size.
+#[derive(Default)]
+struct MatrixSizes {
+    dense: usize,
+    experts: usize,
+    /// Those of the experts that one token goes to.
+    active_experts: usize,
+}
+
+impl MatrixSizes {
+    fn of(graph: &Graph) -> Self {
+        let one_token = one_token(graph);
+        let mut sizes = Self::default();
+        for node in graph.nodes() {
+            let shape = |operand: usize| &graph.ty(node.operands[operand]).shape;
+            match node.op {
+                Op::MatMul(_) => sizes.dense += element_count(&shape(1)[shape(1).len() - 2..]),
+                Op::GroupedMatMul(op) => {
+                    let rows = shape(0)[0].eval(&one_token).unwrap_or(0) as usize;
+                    sizes.experts += element_count(shape(1));
+                    sizes.active_experts += element_count(shape(1)) / op.groups * rows;
+                }
+                _ => {}
+            }
+        }
+        sizes
+    }
+
+    fn expert_shares(&self) -> ExpertShares {
+        ExpertShares {
+            of_weights: self.experts as f64 / (self.experts + self.dense).max(1) as f64,
+            active: self.active_experts as f64 / self.experts.max(1) as f64,
         }
     }
-    flops
 }
 
 /// The elements of a fixed `shape`, or 0 for a symbolic one.

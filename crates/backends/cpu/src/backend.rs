@@ -50,7 +50,7 @@ impl Backend for Target {
                 result == DType::F32
                     && head_dim.is_some_and(|dim| PagedAttention::supports(operands[1], dim))
             }
-            Op::Hadamard(_) | Op::QuantizeRows(_) => true,
+            Op::GroupedMatMul(_) | Op::Hadamard(_) | Op::QuantizeRows(_) => true,
             Op::AttentionBackward(_)
             | Op::Softmax(_)
             | Op::Norm(_)

@@ -9,6 +9,7 @@ use schwann_runtime::Machine;
 use schwann_runtime::kernel::{BindContext, HostKernel, Job, KernelLibrary, Layout};
 
 use crate::attention::{AttentionCombine, PagedAttention};
+use crate::gemm::GroupedGemm;
 use crate::kv_cache::QuantizeRows;
 use crate::quantize::hadamard::Hadamard;
 use crate::{
@@ -76,6 +77,10 @@ fn select(compute: &Compute) -> Box<dyn Kernel> {
         Compute::PackedMatMul(matmul) => {
             Box::new(Gemm::new(matmul.right, &fused(&matmul.epilogue)))
         }
+        Compute::PackedGroupedMatMul(matmul) => Box::new(GroupedGemm(Gemm::new(
+            matmul.right,
+            &fused(&matmul.epilogue),
+        ))),
         &Compute::Quantize(ref mode, grid) => match mode {
             QuantizeMode::Rows => Box::new(Quantize::Rows(grid)),
             QuantizeMode::Columns => Box::new(QuantizeColumns(grid)),
@@ -119,7 +124,9 @@ fn select(compute: &Compute) -> Box<dyn Kernel> {
         Compute::Iota => Box::new(Integers::Iota),
         Compute::Sizes(sizes) => Box::new(Integers::Sizes(sizes.clone())),
         Compute::Reference { op, operands } => Box::new(Reference::new(op, operands)),
-        Compute::MatMul(_) | Compute::Conv(_) => unreachable!("the CPU's lowering packs these"),
+        Compute::MatMul(_) | Compute::GroupedMatMul(_) | Compute::Conv(_) => {
+            unreachable!("the CPU's lowering packs these")
+        }
         Compute::Communication(_) => unreachable!("the runtime communicates by itself"),
     }
 }

@@ -30,6 +30,7 @@ impl Features {
             Op::Attention(_)
             | Op::Softmax(_)
             | Op::Hadamard(_)
+            | Op::GroupedMatMul(_)
             | Op::Norm(_)
             | Op::NormBackward(_)
             | Op::CrossEntropy(_) => result == DType::F32,

@@ -13,14 +13,20 @@ use schwann_plan::{
 
 use crate::prepack::{lay_out, scale_into_fp16};
 
-/// Emits a [`Compute::MatMul`], and returns where the result is.
+/// Emits a [`Compute::MatMul`] or a [`Compute::GroupedMatMul`], and returns where the result is.
 pub fn lower_matmul(builder: &mut SegmentBuilder, node: &Node, epilogue: Epilogue) -> View {
     let left = builder.operand(node, 0);
     let right = builder.operand(node, 1);
     let axes = MatMulAxes::of(&right);
     let batch_axes = axes.batch_axes;
     let output = builder.destination(epilogue.result, &row_major(left.rank()));
-    let mut contraction = arithmetic(builder, node);
+    let is_grouped = matches!(node.op, Op::GroupedMatMul(_));
+    // A grouped matmul is a matvec for each row, which rounds nothing.
+    let mut contraction = if is_grouped {
+        Contraction::default()
+    } else {
+        arithmetic(builder, node)
+    };
     let mut epilogue = epilogue.arranged(|input| input.select(&axes.order));
     let mut own = vec![output.select(&axes.order), left.select(&axes.order)];
 
@@ -44,6 +50,10 @@ pub fn lower_matmul(builder: &mut SegmentBuilder, node: &Node, epilogue: Epilogu
         own.push(weight);
     }
 
+    if is_grouped {
+        own.push(builder.operand(node, 2));
+        return builder.emit(Compute::GroupedMatMul(contraction), own);
+    }
     let operands;
     (contraction.epilogue, operands) = epilogue.attach(own);
     let matmul = MatMul {

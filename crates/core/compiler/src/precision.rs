@@ -53,6 +53,12 @@ impl GemmSizes {
                 passes: 1,
                 columns: right.shape[right.rank() - 1].as_size(),
             }),
+            Op::GroupedMatMul(op) => Some(Self {
+                row_len: right.shape[0].as_size(),
+                taps: 1,
+                passes: 1,
+                columns: right.shape[1].as_size().map(|columns| columns / op.groups),
+            }),
             Op::Conv(conv) => {
                 let shape = right.static_shape()?;
                 let taps = shape[2..].iter().product();

@@ -5,7 +5,8 @@ use schwann_ir::{DType, Dim, Op, Type};
 
 use crate::fused::name_with;
 use crate::{
-    ByteBlocks, Communication, Conv, Expression, Grid, MatMul, PackedMatMul, QuantizeMode,
+    ByteBlocks, Communication, Contraction, Conv, Expression, Grid, MatMul, PackedMatMul,
+    QuantizeMode,
 };
 
 /// A computation with everything decided except the sizes. Operand 0 is the output.
@@ -21,6 +22,9 @@ pub enum Compute {
     Fused(Expression),
     /// A matmul on strided operands.
     MatMul(MatMul),
+    /// An [`ops::GroupedMatMul`]. The operands are those of a matmul by all matrices, with an output
+    /// as wide as one of them, and then the group of each row.
+    GroupedMatMul(Contraction),
     /// A convolution on strided operands.
     Conv(Conv),
     /// A reduction over trailing axes.
@@ -75,6 +79,9 @@ pub enum Compute {
 
     /// A matmul or convolution on packed panels.
     PackedMatMul(PackedMatMul),
+    /// An [`ops::GroupedMatMul`] on packed panels. The inputs are those of a packed matmul with the
+    /// groups as its batch axis, and then the group of each row. The output has no batch axis.
+    PackedGroupedMatMul(PackedMatMul),
     /// Rounds the rows of a packed matmul's operand to integers.
     Quantize(QuantizeMode, Grid),
     /// Rounds the rows of a packed matmul's left operand to blocks of bytes.
@@ -191,7 +198,10 @@ impl Compute {
             Self::Iota => "iota".into(),
             Self::Sizes(_) => "sizes".into(),
             Self::Communication(communication) => communication.name(),
-            Self::PackedMatMul(matmul) => matmul.name(),
+            Self::PackedMatMul(matmul) | Self::PackedGroupedMatMul(matmul) => matmul.name(),
+            Self::GroupedMatMul(contraction) => {
+                contraction.name_as("grouped_matmul", contraction.format.name())
+            }
             Self::Quantize(QuantizeMode::NormalizedRows(norm), _) => {
                 format!("{}+quantize", norm_name(norm))
             }
@@ -230,6 +240,8 @@ impl Compute {
                 .iter()
                 .any(|instruction| instruction.op.can_fail(instruction.sources[0].1)),
             Self::Gather
+            | Self::GroupedMatMul(_)
+            | Self::PackedGroupedMatMul(_)
             | Self::Scatter(_)
             | Self::CrossEntropy
             | Self::Attention(_)

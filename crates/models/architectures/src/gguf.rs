@@ -88,6 +88,7 @@ fn read_llama(metadata: &Config, tensors: &mut Tensors) -> Result<Llama> {
         },
         qk_norm: metadata.required::<&str>(ARCHITECTURE)? == "qwen3",
         tied: !has("output.weight"),
+        variations: Default::default(),
     };
     config.refuse_unread(&["rope.scaling.finetuned", "tensor_data_layout", "vocab_size"])?;
     Ok(model)

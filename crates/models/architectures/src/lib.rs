@@ -38,10 +38,10 @@ pub fn import(path: &Path, cache_dtype: Option<DType>) -> Result<(Module, ModelC
         return gguf::import(path, cache_dtype);
     }
     let config = folder::read_config(path)?;
-    let build = decoders::find(&config)?;
+    let family = decoders::find(&config)?;
     let tensors = folder::read_weights(path)?;
     let network = Network::new(&tensors, cache_dtype);
-    let mut model = build(&config, &network)?;
+    let mut model = family.build(&config, &network)?;
     folder::fill_model_config(path, &config, &mut model)?;
     Ok((network.finish()?, model))
 }
@@ -56,10 +56,10 @@ pub fn outline(path: &Path, cache_dtype: Option<DType>) -> Result<(Graph, ModelC
     ];
     let config = Config::read(path)?;
     let dtype = config.choice(config.either("dtype", "torch_dtype"), "float32", &DTYPES)?;
-    let build = decoders::find(&config)?;
+    let family = decoders::find(&config)?;
     let tensors = Tensors::none(path);
     let mut network = Network::new(&tensors, cache_dtype);
     network.purpose = Purpose::Outline(dtype);
-    let model = build(&config, &network)?;
+    let model = family.build(&config, &network)?;
     Ok((network.finish()?.graph, model))
 }

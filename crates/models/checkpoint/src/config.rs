@@ -142,6 +142,17 @@ impl Config {
         }
     }
 
+    /// These fields, with those of `defaults` that are absent. A field that is null stays so.
+    #[must_use]
+    pub fn with_defaults(&self, defaults: &Value) -> Self {
+        let mut fields = defaults.as_object().cloned().unwrap_or_default();
+        fields.extend(self.fields.clone());
+        Self {
+            prefix: self.prefix.clone(),
+            ..Self::new(&self.path, fields)
+        }
+    }
+
     /// Adds or replaces the field `key`.
     pub fn set(&mut self, key: &str, value: Value) {
         self.fields.insert(key.into(), value);

@@ -105,6 +105,7 @@ pub(super) struct Blocking {
 }
 
 /// The part of the output that a chunk computes.
+#[derive(Clone)]
 pub(super) struct ChunkRanges {
     pub batches: Range<usize>,
     pub rows: Range<usize>,

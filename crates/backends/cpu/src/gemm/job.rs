@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use schwann_ir::EvalError;
 
-use super::blocking::{Blocking, GemmSize, KBlock, MC, NC};
+use super::blocking::{Blocking, ChunkRanges, GemmSize, KBlock, MC, NC};
 use super::byte_blocks::BlockPanels;
 use super::dequantizer::Dequantizer;
 use super::microkernel::{self, MR, Panel, PrefetchStream, RowTable, Rows};
@@ -75,7 +75,7 @@ impl Job for GemmJob {
         scratch: *mut u8,
     ) -> Result<(), EvalError> {
         // SAFETY: the caller vouches for the chunk, and nothing is taken from the scratch.
-        unsafe { self.run_chunk(chunk, operands, scratch, false) }
+        unsafe { self.run_chunk(self.blocking.chunk(chunk), operands, scratch, false) }
     }
 
     unsafe fn resume(
@@ -85,7 +85,14 @@ impl Job for GemmJob {
         scratch: *mut u8,
     ) -> Result<(), EvalError> {
         // SAFETY: if all chunks have the same rows, the earlier one has left them in the scratch.
-        unsafe { self.run_chunk(chunk, operands, scratch, self.blocking.cuts_only_n) }
+        unsafe {
+            self.run_chunk(
+                self.blocking.chunk(chunk),
+                operands,
+                scratch,
+                self.blocking.cuts_only_n,
+            )
+        }
     }
 }
 
@@ -207,17 +214,18 @@ impl GemmJob {
     ///
     /// Flushing subnormals in the sums alone takes a second pass for the post-ops. So a chunk is
     /// first tried in one pass, without flushing.
-    unsafe fn run_chunk(
+    pub(super) unsafe fn run_chunk(
         &self,
-        chunk: usize,
+        ranges: ChunkRanges,
         operands: &Pointers,
         scratch: *mut u8,
         reuses_rows: bool,
     ) -> Result<(), EvalError> {
         // SAFETY: the caller vouches for the chunk. No input is overwritten, so it may be computed
         // twice.
-        let compute =
-            |flushes| unsafe { self.compute(chunk, operands, scratch, reuses_rows, flushes) };
+        let compute = |flushes| unsafe {
+            self.compute(ranges.clone(), operands, scratch, reuses_rows, flushes)
+        };
         if self.dot != Dot::F32 {
             return compute(false);
         }
@@ -233,13 +241,12 @@ impl GemmJob {
     /// Lays out the scratch, and hands the chunk to the job's algorithm.
     unsafe fn compute(
         &self,
-        chunk: usize,
+        ranges: ChunkRanges,
         operands: &Pointers,
         scratch: *mut u8,
         reuses_rows: bool,
         flushes: bool,
     ) -> Result<(), EvalError> {
-        let ranges = self.blocking.chunk(chunk);
         // SAFETY: the scratch is aligned, initialized and this call's own, and begins with room for
         // a table.
         let table = unsafe { &mut *scratch.cast::<Table>() };

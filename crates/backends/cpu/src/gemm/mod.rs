@@ -13,6 +13,7 @@
 mod blocking;
 mod byte_blocks;
 mod dequantizer;
+mod grouped;
 mod int16;
 mod job;
 pub(crate) mod microkernel;
@@ -21,6 +22,7 @@ mod unpacked;
 use blocking::{Blocking, GemmSize, KBlock, KC};
 use byte_blocks::BlockPanels;
 use dequantizer::Dequantizer;
+pub use grouped::GroupedGemm;
 use job::{GemmJob, Loops};
 use microkernel::{LEFT, MR};
 use schwann_plan::RightLayout;
@@ -73,6 +75,13 @@ impl Gemm {
 
 impl Kernel for Gemm {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        Box::new(self.job(operands, context, usize::MAX))
+    }
+}
+
+impl Gemm {
+    /// The job for `operands`, with the algorithm that suits up to `max_rows` rows at a time.
+    fn job(&self, operands: &[Layout], context: Context, max_rows: usize) -> GemmJob {
         let [output, left, right, ..] = operands else {
             panic!("a GEMM has at least three operands")
         };
@@ -90,7 +99,7 @@ impl Kernel for Gemm {
         let loops = self.loops(operands, nr);
         let size = GemmSize {
             batches: loops.batches.len(),
-            m: loops.rows.len(),
+            m: loops.rows.len().min(max_rows),
             panels: loops.panels.len,
             k: k.len(),
             nr,
@@ -106,7 +115,7 @@ impl Kernel for Gemm {
                 size.k * self.dot_type().per_word(),
             ),
         };
-        Box::new(GemmJob {
+        GemmJob {
             isa: context.isa,
             dot: target
                 .dot(self.dot_type())
@@ -127,11 +136,9 @@ impl Kernel for Gemm {
             size,
             reverses_next: Default::default(),
             has_met_subnormals: Default::default(),
-        })
+        }
     }
-}
 
-impl Gemm {
     /// Checks the layout of the right operand, and chooses the algorithm for it.
     fn algorithm(
         &self,

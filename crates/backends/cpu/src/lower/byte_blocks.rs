@@ -124,7 +124,7 @@ impl Lowering<'_, '_> {
 /// Whether `value` comes from a rotation, so that it has no outliers.
 fn is_rotated(graph: &Graph, value: Value) -> bool {
     graph.producer(value).is_some_and(|node| match node.op {
-        Op::Reshape(_) => is_rotated(graph, node.operands[0]),
+        Op::Reshape(_) | Op::Gather(_) => is_rotated(graph, node.operands[0]),
         Op::Hadamard(_) => true,
         _ => false,
     })

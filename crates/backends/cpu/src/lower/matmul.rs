@@ -1,7 +1,7 @@
 //! Lowers matmuls to the GEMM kernel.
 
 use schwann_compiler::lower::{Epilogue, MatMulAxes};
-use schwann_ir::Node;
+use schwann_ir::{Dim, Node, Op};
 use schwann_plan::{
     Compute, DotType, PackedMatMul, RightLayout, Storage, View, row_major, with_innermost,
 };
@@ -21,6 +21,9 @@ pub(super) struct PackedRight {
 
 impl Lowering<'_, '_> {
     pub fn matmul(&mut self, node: &Node, epilogue: Epilogue) -> View {
+        if let Op::GroupedMatMul(op) = node.op {
+            self.groups = Some(op.groups);
+        }
         let left = self.builder.operand(node, 0);
         let right = self.builder.operand(node, 1);
         let order = row_major(left.rank());
@@ -31,9 +34,36 @@ impl Lowering<'_, '_> {
             Some(weight) => self.byte_block_operands(&left, &weight),
             None => self.word_operands(node, &left, &right, &axes),
         };
+        if let Some(groups) = self.groups {
+            let row_groups = self.builder.operand(node, 2);
+            let (matmul, mut operands) =
+                self.for_all_groups(groups, &output, left, right, epilogue);
+            operands.push(row_groups);
+            return self
+                .builder
+                .emit(Compute::PackedGroupedMatMul(matmul), operands);
+        }
         let epilogue = epilogue.arranged(|input| input.select(&axes.order));
         self.emit_gemm("matmul", output.select(&axes.order), left, right, epilogue);
         output
+    }
+
+    /// The GEMM that would multiply all rows by the matrix of each group, with its operands.
+    fn for_all_groups(
+        &mut self,
+        groups: usize,
+        output: &View,
+        mut left: Encoded,
+        mut right: PackedRight,
+        epilogue: Epilogue,
+    ) -> (PackedMatMul, Vec<View>) {
+        let repeated = |view: &View| view.insert(0, &groups.into(), Dim::ZERO);
+        left.words = repeated(&left.words);
+        right.scales = right.scales.map(|scales| self.by_group(&scales, 0).0);
+        let (matmul, mut operands) =
+            self.gemm("grouped_matmul", repeated(output), left, right, epilogue);
+        operands[0] = output.clone();
+        (matmul, operands)
     }
 
     /// The operands of the matmul `node`, for the microkernel that sums all of K in one type.
@@ -53,7 +83,7 @@ impl Lowering<'_, '_> {
         let is_input = matches!(self.builder.storage(right), Storage::Input(_));
         let right = if let Some(weight) = narrow {
             self.pack_narrow(&weight, &right.shape[k_axis - 1])
-        } else if arithmetic.is_f32() && is_input {
+        } else if arithmetic.is_f32() && is_input && self.groups.is_none() {
             // An input, such as a live weight of PyTorch, comes from memory in each run. A packed
             // copy of all of it would go back there.
             PackedRight {
@@ -97,8 +127,21 @@ impl Lowering<'_, '_> {
         output: View,
         left: Encoded,
         right: PackedRight,
-        mut epilogue: Epilogue,
+        epilogue: Epilogue,
     ) {
+        let (matmul, operands) = self.gemm(label, output, left, right, epilogue);
+        self.builder.emit(Compute::PackedMatMul(matmul), operands);
+    }
+
+    /// What [`Self::emit_gemm`] emits.
+    fn gemm(
+        &mut self,
+        label: &'static str,
+        output: View,
+        left: Encoded,
+        right: PackedRight,
+        mut epilogue: Epilogue,
+    ) -> (PackedMatMul, Vec<View>) {
         let own_len = epilogue.expression.len();
         if let Some(column_scales) = &right.scales {
             let row_scales = left.scales.as_ref();
@@ -119,6 +162,6 @@ impl Lowering<'_, '_> {
             epilogue,
             scaling_len,
         };
-        self.builder.emit(Compute::PackedMatMul(matmul), operands);
+        (matmul, operands)
     }
 }

@@ -24,11 +24,18 @@ use crate::Target;
 pub(crate) struct Lowering<'b, 'a> {
     builder: &'b mut SegmentBuilder<'a>,
     target: Target,
+    /// In a grouped matmul, the matrices that the right operand has side by side. Each is packed by
+    /// itself.
+    groups: Option<usize>,
 }
 
 impl<'b, 'a> Lowering<'b, 'a> {
     pub fn new(builder: &'b mut SegmentBuilder<'a>, target: Target) -> Self {
-        Self { builder, target }
+        Self {
+            builder,
+            target,
+            groups: None,
+        }
     }
 
     /// Lowers a node that is not part of a fused group. The kernels named here read whole vectors,

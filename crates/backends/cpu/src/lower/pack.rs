@@ -8,6 +8,8 @@ use super::Lowering;
 impl Lowering<'_, '_> {
     /// Copies `[batch.., K.., N]` into panels `[batch.., panels, K, width]`.
     pub(super) fn pack(&mut self, right: &View, batch_axes: usize) -> View {
+        let (right, batch_axes) = self.by_group(right, batch_axes);
+        let right = &right;
         let widest = self.target.panel_width();
         // Panels of even width waste the fewest lanes.
         let width = match right.shape[right.rank() - 1].as_size() {
@@ -21,7 +23,21 @@ impl Lowering<'_, '_> {
 
     /// Copies `[K.., N]` into the widest panels that the target has.
     pub(super) fn pack_widest(&mut self, right: &View) -> View {
-        self.pack_in_panels(right, 0, self.target.panel_width().into())
+        let (right, batch_axes) = self.by_group(right, 0);
+        self.pack_in_panels(&right, batch_axes, self.target.panel_width().into())
+    }
+
+    /// `right` with the groups of its columns as a first batch axis, if there are any, and the number
+    /// of its batch axes.
+    pub(super) fn by_group(&self, right: &View, batch_axes: usize) -> (View, usize) {
+        let Some(groups) = self.groups.map(Dim::from) else {
+            return (right.clone(), batch_axes);
+        };
+        let axis = right.rank() - 1;
+        let split = right.split(axis, &groups, &right.shape[axis].floor_div(&groups));
+        let mut order = row_major(split.rank());
+        order[..=axis].rotate_right(1);
+        (split.select(&order), batch_axes + 1)
     }
 
     fn pack_in_panels(&mut self, right: &View, batch_axes: usize, width: Dim) -> View {

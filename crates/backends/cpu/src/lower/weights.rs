@@ -81,7 +81,7 @@ impl Lowering<'_, '_> {
                     let blocks = self.builder.operand(node, index).select(&[1, 0]);
                     let packed = self.pack_widest(&blocks.without_repeats(1));
                     let mut shape = packed.shape.clone();
-                    shape[1] = blocks.shape[0].clone();
+                    shape[packed.rank() - 2] = blocks.shape[0].clone();
                     right.operands.push(packed.broadcast(&shape));
                 }
             }

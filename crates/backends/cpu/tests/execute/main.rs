@@ -5,6 +5,7 @@ mod contexts;
 mod control;
 mod cpu;
 mod dead;
+mod experts;
 mod extremes;
 mod foreign;
 mod harness;

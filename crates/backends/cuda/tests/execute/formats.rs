@@ -1,12 +1,13 @@
-//! Which kernels multiply in TF32 and FP8, and that they round as the CPU does.
+//! Which kernels multiply in TF32, in FP8 and with quantized weights, and that they round as the CPU does.
 
 use schwann_compiler::{Format, Precision};
 use schwann_cpu::Isa;
-use schwann_ir::{DType, Datum};
+use schwann_ir::{DType, Datum, Dim};
 use schwann_runtime::RunControl;
 
 use crate::contexts;
 use crate::harness::{Case, Sample};
+use crate::weight_quantization::CODES;
 
 /// 256 rows times a matrix of `k_len` by `columns`. That is a weight, unless `k_len` is symbolic.
 fn layer(format: Format, [k_len, columns]: [usize; 2], is_symbolic: bool) -> Sample {
@@ -84,5 +85,28 @@ fn fp8_rounds_as_on_the_cpu_whatever_multiplies_it() {
             // One kernel finds the scales, and one stores the rows as they are multiplied.
             assert_eq!(kernels.len(), 3, "{kernels:?}");
         }
+    }
+}
+
+/// With `bfloat16` scales and a fixed zero point, 4-bit codes are dequantized in pairs.
+#[test]
+fn the_matvec_reads_every_kind_of_codes() {
+    for codes in CODES {
+        let case = Case::new(0);
+        let x = case.input(DType::F32, &[case.symbol(3), 256_usize.into()]);
+        let shape = [40, 2, 16 * codes.bits].map(Dim::from);
+        let bytes = (case.weight(DType::F32, &shape) * 64.0 + 128.0).cast(DType::U8);
+        let scales = case.weight(DType::BF16, &shape[..2]).cast(DType::F32);
+        let zeros = scales.scalar(codes.middle().into()).broadcast(&shape[..2]);
+        let rows = case.builder.apply(codes, &[bytes, scales, zeros]);
+        case.builder.output("y", x.matmul(rows.transpose_matrix()));
+        let mut sample = case.finish();
+        sample.precision.weighted = Format::Bf16;
+        let (kernels, distance) = compare_with_cpu(&sample);
+        let has_matvec = kernels.iter().any(|name| name.starts_with("matvec_bf16_w"));
+        assert!(
+            has_matvec && distance < 1e-2,
+            "{codes:?}: {kernels:?} {distance}"
+        );
     }
 }

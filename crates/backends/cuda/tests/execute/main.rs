@@ -6,6 +6,8 @@
 mod control;
 #[path = "../../../cpu/tests/execute/dead.rs"]
 mod dead;
+#[path = "../../../cpu/tests/execute/experts.rs"]
+mod experts;
 #[path = "../../../cpu/tests/execute/harness.rs"]
 mod harness;
 #[path = "../../../cpu/tests/execute/kernels.rs"]

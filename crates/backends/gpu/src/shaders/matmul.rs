@@ -10,7 +10,7 @@ use super::access::vector_width;
 use super::dequantize::define_dequantized;
 use super::elements::{register, rounded};
 use super::rows::{RowLanes, define_lane_reduce};
-use super::writer::{Writer, wgsl};
+use super::writer::{Writer, raw, wgsl};
 use super::{Shader, Target, TensorCores, for_each, parts};
 
 /// The rows and columns of the output tile that a workgroup computes.
@@ -120,7 +120,7 @@ impl<'a> Gemm<'a> {
             .as_size()
             .is_some_and(|columns| columns <= FEW_COLUMNS)
         {
-            return vec![self.direct()];
+            return vec![self.direct(None)];
         }
         let rows = self.rows.as_size();
         let mut shaders = Vec::new();
@@ -129,9 +129,13 @@ impl<'a> Gemm<'a> {
             self.contraction.format == Format::Tf32 && self.contraction.weight_bits.is_none();
         if rows.is_none_or(|rows| rows <= FEW_ROWS)
             && !needs_rounding
+            && self.operands[1].dtype == DType::F32
             && let Some(words) = self.words()
         {
-            shaders.push(self.matvec(&words));
+            shaders.push(
+                self.matvec(&words, None)
+                    .limited(self.rows.clone(), FEW_ROWS.into()),
+            );
         }
         if shaders.is_empty() || rows.is_none() {
             shaders.push(match self.target.tensor_cores {
@@ -227,9 +231,30 @@ impl<'a> Gemm<'a> {
         )
     }
 
-    fn direct(&self) -> Shader {
+    /// The shader for a grouped matmul, in which `groups` has the group of each row.
+    pub(super) fn grouped(&self, groups: &View) -> Shader {
+        match self.words() {
+            Some(words) => self.matvec(&words, Some(groups)),
+            None => self.direct(Some(groups)),
+        }
+    }
+
+    /// Defines `first_column(row)`: where the matrix of a row starts in the right operand.
+    fn define_first_column(&self, writer: &mut Writer, groups: Option<&View>) {
+        let Some(groups) = groups else {
+            return writer.add("fn first_column(row: u32) -> u32 { return 0u; }");
+        };
+        let columns = self.columns.larger(&Dim::ONE);
+        writer.size("matrices", &self.operands[2].shape[0].floor_div(&columns));
+        writer.reader("group_of", &raw(groups), &[1]);
+        writer.add(wgsl!("matmul_groups"));
+    }
+
+    fn direct(&self, groups: Option<&View>) -> Shader {
+        let mut writer = self.plain_writer();
+        self.define_first_column(&mut writer, groups);
         for_each(
-            self.plain_writer(),
+            writer,
             &Dim::product(&self.operands[0].shape),
             wgsl!("matmul_direct"),
         )
@@ -290,15 +315,19 @@ impl<'a> Gemm<'a> {
         let is_matrix =
             self.batches.is(1) && (self.weight_bits.is_some() || right.rank() == batch_axes + 2);
         let matrix = right.select(&(batch_axes..right.rank()).collect::<Vec<_>>());
-        matrix
-            .retyped(DType::U32)
-            .filter(|_| is_matrix && self.operands[1].dtype == DType::F32)
+        matrix.retyped(DType::U32).filter(|_| is_matrix)
     }
 
     /// The matvec. It is bound by memory, so the left operand is not rounded.
-    fn matvec(&self, words: &View) -> Shader {
+    fn matvec(&self, words: &View, groups: Option<&View>) -> Shader {
         let stored = self.operands[2].dtype;
-        let mut writer = self.writer(self.contraction.name_as("matvec", Format::F32.name()), None);
+        let label = if groups.is_some() {
+            self.label
+        } else {
+            "matvec"
+        };
+        let mut writer = self.writer(self.contraction.name_as(label, Format::F32.name()), None);
+        self.define_first_column(&mut writer, groups);
         let per_word = 32 / self.weight_bits.unwrap_or(stored.bits());
         let threads = if self
             .k_len
@@ -325,8 +354,6 @@ impl<'a> Gemm<'a> {
             None => writer.add(wgsl!("matvec_float").replace("DECODE", &format!("from_{stored}"))),
         }
         writer.add(wgsl!("matvec"));
-        writer
-            .finish(threads, &self.rows * &parts(&self.columns, 4))
-            .limited(self.rows.clone(), FEW_ROWS.into())
+        writer.finish(threads, &self.rows * &parts(&self.columns, 4))
     }
 }

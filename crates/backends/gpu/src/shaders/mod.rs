@@ -65,6 +65,10 @@ pub fn shaders(target: Target, compute: &Compute, operands: &[View]) -> Vec<Shad
             let contraction = &matmul.contraction;
             return Gemm::new(target, "matmul", contraction, matmul.batch_axes, operands).shaders();
         }
+        Compute::GroupedMatMul(contraction) => {
+            let (groups, operands) = operands.split_last().expect("it has operands");
+            Gemm::new(target, "grouped_matmul", contraction, 0, operands).grouped(groups)
+        }
         Compute::Conv(conv) => {
             assert!(conv.padding.is_empty(), "no shader pads its input");
             let operands = crate::implicit_gemm(&conv.op, operands);

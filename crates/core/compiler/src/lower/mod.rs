@@ -136,9 +136,16 @@ fn lower_node(builder: &mut SegmentBuilder, node: &Node) -> View {
     let backend = builder.backend();
     if matches!(node.op.kind(), Kind::Data | Kind::View | Kind::Copy) {
         builder.lower_movement(node)
-    } else if can_lower(backend, builder.graph(), node) {
-        backend.lower_node(builder, node)
-    } else {
+    } else if !can_lower(backend, builder.graph(), node) {
         builder.lower_reference(node)
+    } else if let Op::GroupedMatMul(_) = node.op {
+        let epilogue = Epilogue {
+            expression: Vec::new(),
+            inputs: Vec::new(),
+            result: node.results[0],
+        };
+        backend.lower_matmul(builder, node, epilogue)
+    } else {
+        backend.lower_node(builder, node)
     }
 }

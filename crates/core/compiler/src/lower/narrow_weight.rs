@@ -21,7 +21,7 @@ pub struct NarrowWeight<'a> {
 impl<'a> NarrowWeight<'a> {
     /// The right operand of `node`, if that is a matmul with a frozen narrow weight.
     pub fn of(graph: &'a Graph, node: &Node) -> Option<Self> {
-        let Op::MatMul(_) = node.op else {
+        let (Op::MatMul(_) | Op::GroupedMatMul(_)) = node.op else {
             return None;
         };
         let right = node.operands[1];

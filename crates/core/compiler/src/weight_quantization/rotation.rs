@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use schwann_ir::ops::{Hadamard, Reduction};
+use schwann_ir::ops::{Gather, Hadamard, Reduction};
 use schwann_ir::{Builder, DType, Dim, Expr, Graph, Name, Node, Op, Port, Type, Value};
 
 use super::uses::Use;
@@ -96,7 +96,9 @@ pub(super) fn inputs(graph: &Graph, uses: &BTreeMap<Name, Use>) -> BTreeMap<Name
                     }
                     Op::Gather(gather)
                         if gather.axis == 0 && ty.rank() == 2 && ends_in_k && is_f32 => {}
-                    Op::MatMul(_) if user.operands[0] != view && !ends_in_k && is_f32 => {
+                    Op::MatMul(_) | Op::GroupedMatMul(_)
+                        if user.operands[0] != view && !ends_in_k && is_f32 =>
+                    {
                         inputs.push(Some(user.operands[0]));
                     }
                     _ => inputs.push(None),
@@ -115,7 +117,7 @@ impl QuantizationPlan {
     /// The name of the factors of the weight that `node` multiplies by or looks rows up in.
     fn factors_for(&self, graph: &Graph, node: &Node) -> Option<&Name> {
         let weight = match node.op {
-            Op::MatMul(_) => node.operands[1],
+            Op::MatMul(_) | Op::GroupedMatMul(_) => node.operands[1],
             Op::Gather(_) => node.operands[0],
             _ => return None,
         };
@@ -126,7 +128,7 @@ impl QuantizationPlan {
     /// What replaces `expr`, if it reads a weight that is rotated.
     pub(super) fn rotated<'g>(&self, expr: Expr<'g>) -> Option<Expr<'g>> {
         let name = expr.with_node(|graph, node| self.factors_for(graph, node))??;
-        let (op, operands) = expr.definition()?;
+        let (op, mut operands) = expr.definition()?;
         let builder = expr.builder();
         let shape = self.rotations[name].shape().map(Dim::from);
         let factors = Type::new(DType::F32, shape.clone());
@@ -136,9 +138,21 @@ impl QuantizationPlan {
             let rows = builder.apply(Hadamard {}, &[in_blocks(expr)]) * factors;
             return Some(rows.reshape(&expr.shape()));
         }
-        let x = in_blocks(operands[0]);
-        let rotated = builder.apply(Hadamard {}, &[x, factors.broadcast(&x.shape())]);
-        Some(builder.apply(op, &[rotated.reshape(&operands[0].shape()), operands[1]]))
+        let rotate = |x: Expr<'g>| {
+            let blocks = in_blocks(x);
+            let rotated = builder.apply(Hadamard {}, &[blocks, factors.broadcast(&blocks.shape())]);
+            rotated.reshape(&x.shape())
+        };
+        operands[0] = match (&op, operands[0].matches::<Gather, 2>()) {
+            // A token is rotated once, and not for each of its experts.
+            (Op::GroupedMatMul(_), Some((Gather { axis: 0 }, [tokens, indices])))
+                if tokens.rank() == 2 =>
+            {
+                rotate(tokens).gather(0, indices)
+            }
+            _ => rotate(operands[0]),
+        };
+        Some(builder.apply(op, &operands))
     }
 
     /// `graph` with further outputs, whose sums over some runs are the [`InputStatistics`]. For each
@@ -146,7 +160,9 @@ impl QuantizationPlan {
     pub fn with_statistics(&self, graph: &Graph, has_grams: bool) -> Graph {
         let mut inputs = BTreeMap::new();
         for node in graph.nodes() {
-            if let (Op::MatMul(_), Some(name)) = (&node.op, self.factors_for(graph, node)) {
+            if let (Op::MatMul(_) | Op::GroupedMatMul(_), Some(name)) =
+                (&node.op, self.factors_for(graph, node))
+            {
                 inputs.insert(name.clone(), node.operands[0]);
             }
         }

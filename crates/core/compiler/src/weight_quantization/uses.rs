@@ -1,6 +1,6 @@
 //! Finds the weights that tolerate quantization, and which of their axes is the K of a matmul.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schwann_ir::ops::BinaryFn;
 use schwann_ir::{Graph, Name, Node, Op, Value};
@@ -38,6 +38,16 @@ impl Use {
 
 pub(super) fn find_uses(graph: &Graph, uses: &mut BTreeMap<Name, Use>) {
     let is_summed = summed_values(graph);
+    // A small error in a router's scores would choose other experts.
+    let has_experts = graph
+        .nodes()
+        .iter()
+        .any(|node| matches!(node.op, Op::GroupedMatMul(_)));
+    let sorts = graph
+        .nodes()
+        .iter()
+        .filter(|node| has_experts && matches!(node.op, Op::ArgSort(_)));
+    let router_scores: BTreeSet<Value> = sorts.map(|node| node.operands[0]).collect();
     for node in graph.nodes() {
         for region in node.op.regions() {
             find_uses(region, uses);
@@ -50,7 +60,7 @@ pub(super) fn find_uses(graph: &Graph, uses: &mut BTreeMap<Name, Use>) {
                     .map(|name| (name.clone(), Use::Table))
             }
             _ => Layer::of(graph, node)
-                .filter(|layer| layer.is_weighted)
+                .filter(|layer| layer.is_weighted && !router_scores.contains(&node.results[0]))
                 .and_then(|layer| {
                     let used = use_in_layer(graph, node, &layer.name)?;
                     Some((layer.name, used))
@@ -128,7 +138,7 @@ fn summed_values(graph: &Graph) -> Vec<bool> {
         };
         let sums = matches!(
             node.op,
-            Op::MatMul(_) | Op::Conv(_) | Op::Norm(_) | Op::Reduce(_)
+            Op::MatMul(_) | Op::GroupedMatMul(_) | Op::Conv(_) | Op::Norm(_) | Op::Reduce(_)
         );
         if sums || passes_on && is_summed[node.results[0].index()] {
             for operand in node.operands.iter() {

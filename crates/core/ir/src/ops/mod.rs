@@ -18,6 +18,7 @@ mod control;
 mod custom;
 mod dequantize;
 mod elementwise;
+mod grouped_matmul;
 mod hadamard;
 mod kv_cache;
 mod matmul;
@@ -46,6 +47,7 @@ pub use dequantize::{Dequantize, Levels};
 pub use elementwise::{
     Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn,
 };
+pub use grouped_matmul::GroupedMatMul;
 pub use hadamard::Hadamard;
 pub use kv_cache::QuantizeRows;
 pub use matmul::{Conv, MatMul};
@@ -195,7 +197,7 @@ operators! {
         Conv, ArgSort, Scatter, NonMaxSuppression, Random, Detach, Assert, AllReduce, AllGather,
         ReduceScatter, AllToAll, CollectiveBroadcast, CopyToParallelRegion, SendTo, Receive;
     Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluDerivative,
-        NormBackward, AttentionBackward, Hadamard, QuantizeRows;
+        NormBackward, AttentionBackward, Hadamard, QuantizeRows, GroupedMatMul;
     Dynamic: If, Loop, NonZero, BindDims, RngCounter, SequenceConstruct, SequenceAppend,
         SequenceInsert, SequenceErase, SequenceAt, SequenceLength, ConcatFromSequence,
         SplitToSequence, Custom;

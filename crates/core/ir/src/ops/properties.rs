@@ -50,6 +50,7 @@ impl Op {
             Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) => Kind::Elementwise,
             Gelu(_) | GeluDerivative(_) | Swish(_) => Kind::Elementwise,
             MatMul(_) | Conv(_) | Attention(_) | AttentionBackward(_) => Kind::Contraction,
+            GroupedMatMul(_) => Kind::Contraction,
             AllReduce(_) | AllGather(_) | ReduceScatter(_) | AllToAll(_) => Kind::Communication,
             CollectiveBroadcast(_) | SendTo(_) | Receive(_) => Kind::Communication,
             If(_) | Loop(_) | NonZero(_) | BindDims(_) | RngCounter(_) | Custom(_) => Kind::Dynamic,
@@ -95,7 +96,7 @@ impl Op {
             MatMul(_) | Conv(_) | Attention(_) | AttentionBackward(_) => Computes,
             Reduce(_) | Scan(_) | Softmax(_) | Norm(_) | NormBackward(_) => Computes,
             CrossEntropy(_) | AllReduce(_) | ReduceScatter(_) => Computes,
-            Hadamard(_) | QuantizeRows(_) => Computes,
+            GroupedMatMul(_) | Hadamard(_) | QuantizeRows(_) => Computes,
             Const(_) | Param(_) | SizeValues(_) | Iota(_) | Random(_) | Assert(_) => Moves,
             Cast(_) | Reinterpret(_) | Dequantize(_) | Detach(_) | CopyToParallelRegion(_) => Moves,
             Reshape(_) | Transpose(_) | Broadcast(_) | Slice(_) | Windows(_) => Moves,
@@ -117,6 +118,7 @@ impl Op {
                 dtype.is_integer() && matches!(binary.function, BinaryFn::Div | BinaryFn::Rem)
             }
             Gather(_) | Scatter(_) | CrossEntropy(_) | Attention(_) | Assert(_) => true,
+            GroupedMatMul(_) => true,
             AllReduce(_) | AllGather(_) | ReduceScatter(_) | AllToAll(_) => true,
             CollectiveBroadcast(_) | SendTo(_) | Receive(_) => true,
             If(_) | Loop(_) | NonZero(_) | BindDims(_) | RngCounter(_) | Custom(_) => true,

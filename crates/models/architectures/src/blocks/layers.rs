@@ -61,6 +61,12 @@ impl<'g> Scope<'g> {
             .weight(&format!("{}{name}", self.prefix), shape)
     }
 
+    /// As [`Network::stacked_weight`].
+    pub fn stacked_weight(&self, name: &str, count: usize, shape: [usize; 2]) -> Result<Expr<'g>> {
+        self.network
+            .stacked_weight(&format!("{}{name}", self.prefix), count, shape)
+    }
+
     /// `x` after the dropout of `site`, if there is any.
     pub fn dropout(&self, site: DropoutSite, x: Expr<'g>) -> Expr<'g> {
         self.network.dropout.apply(site, x)
@@ -135,8 +141,20 @@ impl<'g> Scope<'g> {
     }
 
     pub fn rms_norm(&self, name: &str, x: Expr<'g>, eps: f64) -> Result<Expr<'g>> {
+        self.offset_rms_norm(name, x, eps, None)
+    }
+
+    /// An RMS norm whose gain is its weight plus any `offset`.
+    pub fn offset_rms_norm(
+        &self,
+        name: &str,
+        x: Expr<'g>,
+        eps: f64,
+        offset: Option<f64>,
+    ) -> Result<Expr<'g>> {
         let row = [x.dim(x.last_axis())];
-        let gain = self.enter(name).weight("weight", &row)?;
+        let weight = self.enter(name).weight("weight", &row)?;
+        let gain = offset.map_or(weight, |offset| weight + offset);
         Ok(x.builder().apply(
             Norm {
                 centered: false,

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use schwann_checkpoint::{Encoding, Result, Tensors};
+use schwann_checkpoint::{Encoding, Result, StoredTensor, Tensors};
 use schwann_ir::ops::Attention;
 use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor, Type};
 
@@ -72,6 +72,52 @@ impl<'t> Network<'t> {
                 .cast(DType::F32));
         }
         let (name, stored) = self.tensors.with_shape(name, shape)?;
+        self.load(name, stored)
+    }
+
+    /// The matrices of `count` experts, each of `shape`, one above the other. `name` is either one
+    /// tensor with all of them, or has `*` where those of the single experts have their number.
+    pub fn stacked_weight(&self, name: &str, count: usize, shape: [usize; 2]) -> Result<Expr<'_>> {
+        let [rows, columns] = shape;
+        let stacked = vec![count * rows, columns];
+        if self.purpose != Purpose::Inference {
+            return self.weight(name, &[stacked[0], columns].map(Dim::from));
+        }
+        if !name.contains('*') {
+            let whole = [count, rows, columns].map(Dim::from);
+            let (name, stored) = self.tensors.with_shape(name, &whole)?;
+            return self.load(
+                name,
+                &StoredTensor {
+                    shape: stacked,
+                    ..stored.clone()
+                },
+            );
+        }
+        let mut data = Vec::new();
+        let mut encoding = None;
+        for expert in 0..count {
+            let own = name.replace('*', &expert.to_string());
+            let (own, stored) = self.tensors.with_shape(&own, &shape.map(Dim::from))?;
+            self.tensors.as_floats(&own, stored)?;
+            if *encoding.get_or_insert(&stored.encoding) != &stored.encoding {
+                return Err(self.tensors.error(
+                    &own,
+                    "has another type than the other experts; save the model in one type",
+                ));
+            }
+            data.extend_from_slice(&stored.data);
+            schwann_os::release(&stored.data);
+        }
+        let stored = StoredTensor {
+            shape: stacked,
+            encoding: encoding.expect("there is an expert").clone(),
+            data: data.into(),
+        };
+        self.load(name.into(), &stored)
+    }
+
+    fn load(&self, name: String, stored: &StoredTensor) -> Result<Expr<'_>> {
         let Encoding::Quantized(quantization) = &stored.encoding else {
             return Ok(self
                 .param(&name, self.tensors.as_floats(&name, stored)?)

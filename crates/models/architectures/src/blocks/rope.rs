@@ -43,6 +43,8 @@ pub struct Rope {
     /// Multiplies the rotated elements.
     attention_factor: f64,
     style: RopeStyle,
+    /// The most tokens for which these frequencies hold, if they do not for all.
+    max_context: Option<usize>,
 }
 
 /// YaRN scaling: divides only the frequencies that made few rotations within the original context.
@@ -72,11 +74,15 @@ enum Scaling {
     Linear,
     Llama3,
     Yarn,
+    LongRope,
 }
 
 impl Rope {
     /// The field for the fraction of a head that rotates. Each family has its own rule for it.
     pub const PARTIAL_ROTARY_FACTOR: &str = "partial_rotary_factor";
+
+    /// The field for the length of the context before any scaling.
+    pub const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
     /// Returns `rotary_dim` if it is even and fits `head_dim`. Errors name the field `key`, which
     /// it was derived from.
@@ -104,6 +110,7 @@ impl Rope {
                 .collect(),
             theta,
             attention_factor: 1.0,
+            max_context: None,
             style,
         }
     }
@@ -120,24 +127,55 @@ impl Rope {
     /// RoPE with the scaling that the config asks for. `theta` applies unless the parameters have
     /// their own.
     pub fn read(config: &Config, rotary_dim: usize, theta: Theta, context: usize) -> Result<Self> {
-        let rope = Self::parameters(config)?;
+        Self::read_from(
+            config,
+            &Self::parameters(config)?,
+            rotary_dim,
+            theta,
+            context,
+        )
+    }
+
+    /// As [`Self::read`], with the parameters in `rope`.
+    pub fn read_from(
+        config: &Config,
+        rope: &Config,
+        rotary_dim: usize,
+        theta: Theta,
+        context: usize,
+    ) -> Result<Self> {
         let mut this = Self::new(rotary_dim, rope.or("rope_theta", theta)?, RopeStyle::NeoX);
-        const ORIGINAL: &str = "original_max_position_embeddings";
-        let original_context = config.or(ORIGINAL, rope.or(ORIGINAL, context)?)?;
+        let original_context = config.or(
+            Self::ORIGINAL_CONTEXT,
+            rope.or(Self::ORIGINAL_CONTEXT, context)?,
+        )?;
         let kinds = [
             ("default", Scaling::None),
             ("linear", Scaling::Linear),
             ("llama3", Scaling::Llama3),
+            ("longrope", Scaling::LongRope),
             ("yarn", Scaling::Yarn),
         ];
         match rope.choice(rope.either("type", "rope_type"), "default", &kinds)? {
             Scaling::None => {}
             Scaling::Linear => this.divide_frequencies(std::iter::repeat(rope.required("factor")?)),
-            Scaling::Llama3 => this.scale_as_llama3(&rope, original_context)?,
-            Scaling::Yarn => this.read_yarn(&rope, original_context, context)?,
+            Scaling::Llama3 => this.scale_as_llama3(rope, original_context)?,
+            Scaling::Yarn => this.read_yarn(rope, original_context, context)?,
+            Scaling::LongRope => this.read_long_rope(rope, original_context, context)?,
         }
-        rope.refuse_unread(&["finetuned", Self::PARTIAL_ROTARY_FACTOR, "type"])?;
+        let harmless = [
+            "finetuned",
+            "max_position_embeddings",
+            Self::PARTIAL_ROTARY_FACTOR,
+            "type",
+        ];
+        rope.refuse_unread(&harmless)?;
         Ok(this)
+    }
+
+    /// The part of a model's `context` for which these frequencies hold.
+    pub fn usable(&self, context: usize) -> usize {
+        self.max_context.map_or(context, |max| max.min(context))
     }
 
     pub fn pair_count(&self) -> usize {
@@ -193,6 +231,29 @@ impl Rope {
                 / yarn_attention_factor(factor, rope.required("mscale_all_dim")?);
         }
         self.attention_factor = rope.or("attention_factor", self.attention_factor)?;
+        Ok(())
+    }
+
+    /// LongRoPE within the original context. Beyond it, the keys of all earlier tokens would have to
+    /// be computed again with the long factors.
+    fn read_long_rope(
+        &mut self,
+        rope: &Config,
+        original_context: usize,
+        context: usize,
+    ) -> Result<()> {
+        const FACTORS: &str = "short_factor";
+        let factors: Vec<f64> = rope.required(FACTORS)?;
+        if factors.len() != self.pair_count() {
+            return Err(rope.invalid(FACTORS, format!("a list of {}", self.pair_count())));
+        }
+        rope.required::<Vec<f64>>("long_factor")?;
+        self.divide_frequencies(factors);
+        let original = original_context.max(2) as f64;
+        let factor: f64 = rope.or("factor", context as f64 / original)?;
+        let usual = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
+        self.attention_factor = rope.or("attention_factor", usual)?;
+        self.max_context = Some(original_context);
         Ok(())
     }
 

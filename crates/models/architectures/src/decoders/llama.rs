@@ -1,8 +1,10 @@
-//! Llama, and its close relatives Mistral, Qwen2 and Qwen3.
+//! The settings of Llama, and of its close relatives Mistral, Qwen2 and Qwen3. Most other families
+//! are [`Variations`] of them. `llama_graph` builds them all.
 
-use schwann_checkpoint::{Config, ModelConfig, Result};
+use schwann_checkpoint::{Config, Result};
 
-use crate::blocks::{Activation, DecoderStep, Heads, Network, Rope, Scope, Theta, sliding_window};
+use super::llama_graph::Variations;
+use crate::blocks::{Activation, Heads, Rope, Theta};
 
 /// Which linear layers have a bias.
 #[derive(Clone, Copy, Default)]
@@ -28,7 +30,11 @@ pub struct Llama {
     pub qk_norm: bool,
     /// Whether the LM head is tied to the token embeddings.
     pub tied: bool,
+    pub variations: Variations,
 }
+
+/// Reads the RoPE of a model with these heads and this context length.
+pub type ReadRope = fn(&Config, Heads, usize) -> Result<Rope>;
 
 /// What transformers assumes for a family where its config is silent.
 #[derive(Clone, Copy)]
@@ -61,6 +67,11 @@ const QWEN3: Defaults = Defaults {
 impl Llama {
     pub fn read(config: &Config) -> Result<Self> {
         config.refuse("sliding_window")?;
+        Self::read_with(config, None, read_rope)
+    }
+
+    /// A Llama whose `layer_types`, or else all layers, have any sliding `window`.
+    pub fn read_with(config: &Config, window: Option<usize>, read_rope: ReadRope) -> Result<Self> {
         let attention = config.or("attention_bias", false)?;
         let biases = Biases {
             qkv: attention,
@@ -69,13 +80,13 @@ impl Llama {
         };
         Ok(Self {
             biases,
-            ..Self::read_common(config, LLAMA, None, 0)?
+            ..Self::read_common(config, LLAMA, window, 0, read_rope)?
         })
     }
 
     pub fn read_mistral(config: &Config) -> Result<Self> {
         config.refuse_all(&["attention_bias", "mlp_bias"])?;
-        Self::read_common(config, MISTRAL, window(config)?, 0)
+        Self::read_common(config, MISTRAL, window(config)?, 0, read_rope)
     }
 
     pub fn read_qwen2(config: &Config) -> Result<Self> {
@@ -114,6 +125,7 @@ impl Llama {
             defaults,
             window,
             config.or("max_window_layers", 28)?,
+            read_rope,
         )
     }
 
@@ -124,6 +136,7 @@ impl Llama {
         defaults: Defaults,
         window: Option<usize>,
         first_sliding: i64,
+        read_rope: ReadRope,
     ) -> Result<Self> {
         let hidden_size = config.required("hidden_size")?;
         let context_length = config.or("max_position_embeddings", defaults.context_length)?;
@@ -131,23 +144,7 @@ impl Llama {
             Some(dim) => Heads::with_head_dim(config, "num_attention_heads", "head_dim", dim)?,
             None => Heads::from_hidden_size(config, "num_attention_heads", hidden_size)?,
         };
-        for holder in [config, &Rope::parameters(config)?] {
-            if holder.or(Rope::PARTIAL_ROTARY_FACTOR, 1.0)? != 1.0 {
-                return Err(holder.invalid(Rope::PARTIAL_ROTARY_FACTOR, "1 in this family"));
-            }
-        }
-        let rotary_dim = Rope::checked_rotary_dim(
-            config,
-            config.either("hidden_size", "head_dim"),
-            heads.head_dim,
-            heads.head_dim,
-        )?;
-        let rope = Rope::read(
-            config,
-            rotary_dim,
-            config.or("rope_theta", Theta::DEFAULT)?,
-            context_length,
-        )?;
+        let rope = read_rope(config, heads, context_length)?;
         Ok(Self {
             vocab_size: config.required("vocab_size")?,
             context_length,
@@ -161,73 +158,39 @@ impl Llama {
             biases: Biases::default(),
             qk_norm: false,
             tied: config.or("tie_word_embeddings", false)?,
+            variations: Variations::default(),
         })
     }
+}
 
-    pub fn build(&self, network: &Network) -> Result<ModelConfig> {
-        let Self {
-            vocab_size,
-            context_length,
-            hidden_size,
-            intermediate_size,
-            heads,
-            eps,
-            biases,
-            ..
-        } = *self;
-        let root = Scope::root(network);
-        let mut step = DecoderStep::new(network, heads);
-        let embeddings = root.token_embeddings(
-            "model.embed_tokens",
-            "lm_head",
-            vocab_size,
-            hidden_size,
-            self.tied,
-        )?;
-        let mut x = embeddings.table.gather(0, step.tokens.ids);
-        let rotation = self.rope.at(step.tokens.positions);
+/// RoPE on all of a head.
+pub fn read_rope(config: &Config, heads: Heads, context_length: usize) -> Result<Rope> {
+    let theta = config.or("rope_theta", Theta::DEFAULT)?;
+    read_rope_from(
+        config,
+        &Rope::parameters(config)?,
+        theta,
+        heads,
+        context_length,
+    )
+}
 
-        for (index, window) in self.windows.iter().enumerate() {
-            let layer = root.enter(format!("model.layers.{index}"));
-            let normed = layer.rms_norm("input_layernorm", x, eps)?;
-            let attention = layer.enter("self_attn");
-            let project =
-                |name, count| attention.linear(name, normed, count * heads.head_dim, biases.qkv);
-            let q = project("q_proj", heads.query_heads)?;
-            let k = project("k_proj", heads.kv_heads)?;
-            let v = project("v_proj", heads.kv_heads)?;
-            let [mut q, mut k, v] = [q, k, v].map(|x| heads.split(x));
-            if self.qk_norm {
-                q = attention.rms_norm("q_norm", q, eps)?;
-                k = attention.rms_norm("k_norm", k, eps)?;
-            }
-            let window = window.filter(|&window| window < context_length);
-            let bias = window
-                .map(|window| sliding_window(step.tokens.positions, step.key_positions(), window));
-            let attended = step.attend(
-                [rotation.apply(q), rotation.apply(k), v],
-                heads.scale(),
-                bias,
-            );
-            let [residual, attended] =
-                step.select_logit_rows(index + 1 == self.windows.len(), [x, attended]);
-            x = residual + attention.linear("o_proj", attended, hidden_size, biases.output)?;
-
-            let normed = layer.rms_norm("post_attention_layernorm", x, eps)?;
-            let linear = |name, x, size| layer.linear(name, x, size, biases.feed_forward);
-            let gate = self
-                .activation
-                .apply(linear("mlp.gate_proj", normed, intermediate_size)?);
-            let up = linear("mlp.up_proj", normed, intermediate_size)?;
-            x = x + linear("mlp.down_proj", gate * up, hidden_size)?;
+/// As [`read_rope`], with these `parameters`, and with `theta` unless they have their own.
+pub fn read_rope_from(
+    config: &Config,
+    parameters: &Config,
+    theta: Theta,
+    heads: Heads,
+    context_length: usize,
+) -> Result<Rope> {
+    for holder in [config, parameters] {
+        if holder.or(Rope::PARTIAL_ROTARY_FACTOR, 1.0)? != 1.0 {
+            return Err(holder.invalid(Rope::PARTIAL_ROTARY_FACTOR, "1 in this family"));
         }
-        step.finish(embeddings.logits(root.rms_norm("model.norm", x, eps)?));
-        Ok(ModelConfig {
-            vocab_size,
-            context_length,
-            ..ModelConfig::default()
-        })
     }
+    let key = config.either("hidden_size", "head_dim");
+    let rotary_dim = Rope::checked_rotary_dim(config, key, heads.head_dim, heads.head_dim)?;
+    Rope::read_from(config, parameters, rotary_dim, theta, context_length)
 }
 
 /// `heads` with the config's number of KV heads. An absent field means `default`, but null means a

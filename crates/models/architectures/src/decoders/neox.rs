@@ -68,7 +68,7 @@ pub fn build(config: &Config, network: &Network) -> Result<ModelConfig> {
     step.finish(embeddings.logits(root.layer_norm("gpt_neox.final_layer_norm", x, eps)?));
     Ok(ModelConfig {
         vocab_size,
-        context_length,
+        context_length: rope.usable(context_length),
         ..ModelConfig::default()
     })
 }

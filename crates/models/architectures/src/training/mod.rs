@@ -188,8 +188,8 @@ impl TrainableModel {
         }
         let mut context_length = None;
         if self.task == TrainingTask::CausalLm {
-            let build = decoders::find(&self.config)?;
-            context_length = Some(build(&self.config, &network)?.context_length);
+            let family = decoders::find(&self.config)?;
+            context_length = Some(family.build(&self.config, &network)?.context_length);
         } else {
             let build = encoders::find(&self.config)?;
             let logits = build(&self.config, &network, self.labels)?;

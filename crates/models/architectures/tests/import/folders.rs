@@ -203,7 +203,7 @@ fn fields_that_are_not_understood_are_named() {
         (
             "llama2",
             json!({"model_type": "mamba"}),
-            "\"mamba\", but only these are supported: bloom, gpt2",
+            "\"mamba\", but only these are supported: bloom, gemma3",
         ),
         ("llama2", json!({"model_type": null}), "is missing"),
         (
@@ -226,7 +226,7 @@ fn fields_that_are_not_understood_are_named() {
         ("llama2", json!({"partial_rotary_factor": 0.5}), "must be 1"),
         (
             "llama2",
-            json!({"rope_scaling": {"type": "longrope"}}),
+            json!({"rope_scaling": {"type": "dynamic"}}),
             "rope_scaling.type` in",
         ),
         (

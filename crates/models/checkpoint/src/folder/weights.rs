@@ -76,8 +76,8 @@ fn read_file(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
 }
 
 /// The name under which the files hold the tensor `name`. A model that was saved without its head
-/// lacks the first part of each name, and the first BERTs had other names for the weights of a
-/// norm.
+/// lacks the first part of each name, a multimodal one has its text model under a prefix, and the
+/// first BERTs had other names for the weights of a norm.
 fn stored_name(tensors: &Tensors, name: &str) -> String {
     const BASES: [&str; 9] = [
         "bert",
@@ -98,11 +98,16 @@ fn stored_name(tensors: &Tensors, name: &str) -> String {
         name.replace("Norm.weight", "Norm.gamma")
             .replace("Norm.bias", "Norm.beta")
     };
-    let mut spellings = [name]
+    let spellings = [name]
         .into_iter()
         .chain(bare)
         .flat_map(|name| [name.into(), older(name)]);
+    let multimodal = [
+        format!("language_model.{name}"),
+        format!("model.language_model.{}", bare.unwrap_or(name)),
+    ];
     spellings
+        .chain(multimodal)
         .find(|name| tensors.stored.contains_key(name))
         .unwrap_or_else(|| name.into())
 }

@@ -75,7 +75,7 @@ fn default_class(model_type: &str) -> Class {
         "gpt2" | "gptj" | "opt" => Class::Gpt2,
         "gpt_neox" => Class::GptNeoX,
         "mpnet" => Class::MpNet,
-        "qwen2" | "qwen3" => Class::Qwen2,
+        "qwen2" | "qwen3" | "qwen3_moe" => Class::Qwen2,
         "roberta" => Class::Roberta,
         "t5" => Class::T5,
         "xlm-roberta" => Class::XlmRoberta,

@@ -6,7 +6,7 @@ fn work_on(i: u32) {
     let row = i / columns() / batches();
     var total = Sum();
     for (var k = 0u; k < k_len(); k++) {
-        total += left(batch, row, k) * right(batch, column, k);
+        total += left(batch, row, k) * right(batch, first_column(row) + column, k);
     }
     put(batch, row, column, finish(batch, row, column, total));
 }

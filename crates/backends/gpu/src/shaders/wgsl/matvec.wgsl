@@ -10,7 +10,7 @@ fn work(group: u32, thread: u32) {
     // The rows come first, so that the later ones find the weights in the cache.
     let row = group % rows();
     let first = group / rows() * 4u;
-    let own = min(first + vec4(0u, 1u, 2u, 3u), vec4(columns() - 1u));
+    let own = first_column(row) + min(first + vec4(0u, 1u, 2u, 3u), vec4(columns() - 1u));
     var sums = vec4f();
     for (var i = thread; i * PER_VECTOR < k_len(); i += THREADS) {
         let a = packed(own.x, i);
