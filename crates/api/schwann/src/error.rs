@@ -96,7 +96,6 @@ impl Error {
             | OptionValue { .. }
             | UnknownChoice(_)
             | TypeWithoutCast
-            | LanguageSamples
             | LanguageBudget
             | Budget(_)
             | BudgetWithoutSamples
@@ -271,8 +270,6 @@ pub(crate) enum Cause {
         "this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`"
     )]
     IsLanguage,
-    #[error("the samples of a language model are texts; give a text file, or a list of strings")]
-    LanguageSamples,
     #[error(
         "a language model takes no error budget; leave `max_error` out, and read the KL divergence that samples give"
     )]

@@ -78,11 +78,16 @@ impl Samples {
     /// The sample with this `index`, which has to be a text.
     #[cfg(feature = "llm")]
     pub(crate) fn text(&self, index: usize) -> Result<String, Cause> {
+        let no_text = || {
+            let message =
+                "the samples of a language model are texts; give a text file, or a list of strings";
+            Cause::of_kind(crate::ErrorKind::Option, message)
+        };
         let SampleSource::Inputs(read) = &self.source else {
-            return Err(Cause::LanguageSamples);
+            return Err(no_text());
         };
         let input = read(index).map_err(|problem| Cause::Sample { index, problem })?;
-        input.text().map(String::from).ok_or(Cause::LanguageSamples)
+        input.text().map(String::from).ok_or_else(no_text)
     }
 
     /// The model whose outputs are compared: `model` itself, or for texts and images `model` with
